@@ -1,0 +1,1 @@
+"""Errors, devices, files, samples and progress: what every other layer needs."""

@@ -1,0 +1,31 @@
+"""Failures that the user can act on. The command line prints these without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OlivepressError(Exception):
+    exit_status = 1
+
+
+class UsageError(OlivepressError):
+    """The request itself is wrong: an unknown name, a bad value, a flag that would do nothing."""
+
+    exit_status = 2
+
+
+class CheckFailed(OlivepressError):
+    """A bundle or an export does not match its source."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A hint for a misspelt name."""
+    choices = sorted(valid)
+    close = difflib.get_close_matches(name.lower(), [choice.lower() for choice in choices], n=1)
+    if close:
+        return f"Did you mean {next(choice for choice in choices if choice.lower() == close[0])!r}?"
+    return f"Valid names: {', '.join(choices) or 'none'}."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,86 @@
+"""Progress on standard error, with everything that libraries print sent to a log file."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO, TypeVar
+
+from olivepress.basics.errors import OlivepressError, first_line
+from olivepress.basics.files import cache_root, raise_if_disk_is_full
+
+T = TypeVar("T")
+_BAR = "{desc}: {percentage:3.0f}% [{elapsed}, {remaining} left]"
+_SECONDS_BETWEEN_LINES = 15
+_consoles: list[TextIO] = []
+
+
+def _console() -> TextIO:
+    return _consoles[-1] if _consoles else sys.stderr
+
+
+def say(message: str) -> None:
+    print(message, file=_console(), flush=True)
+
+
+def track(items: Sequence[T], title: str) -> Iterator[T]:
+    """Iterate with the time left on show: a live line on a terminal, an occasional line elsewhere."""
+    from tqdm import tqdm
+
+    if _console().isatty():
+        yield from tqdm(items, desc=title, file=_console(), bar_format=_BAR, smoothing=0)
+        return
+    say(title)
+    start = shown = time.monotonic()
+    for done, item in enumerate(items):
+        now = time.monotonic()
+        if now - shown > _SECONDS_BETWEEN_LINES:
+            say(tqdm.format_meter(done, len(items), now - start, prefix=f"  {title}", bar_format=_BAR))
+            shown = now
+        yield item
+
+
+@contextlib.contextmanager
+def _noise_to(log: Path) -> Iterator[None]:
+    """Redirect the file descriptors as well as the streams, because ONNX Runtime logs from C++."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with contextlib.ExitStack() as stack:
+        console = _console()
+        if console is sys.__stderr__:
+            console = stack.enter_context(open(os.dup(2), "w", encoding=console.encoding, errors="replace"))
+        sink = stack.enter_context(log.open("w", encoding="utf-8", buffering=1))
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(sink.fileno(), descriptor)
+        # Loggers keep the stream they first saw, so these two must outlive the block.
+        stack.enter_context(contextlib.redirect_stdout(open(1, "w", 1, "utf-8", closefd=False)))  # noqa: SIM115
+        stack.enter_context(contextlib.redirect_stderr(open(2, "w", 1, "utf-8", closefd=False)))  # noqa: SIM115
+        _consoles.append(console)
+        stack.callback(_consoles.pop)
+        yield
+
+
+@contextlib.contextmanager
+def logged(name: str) -> Iterator[None]:
+    """Send library output to a log in the cache, and turn any failure into one message."""
+    log = cache_root() / "logs" / f"{name}.log"
+    try:
+        with _noise_to(log):
+            try:
+                yield
+            except Exception:
+                with contextlib.suppress(OSError):
+                    traceback.print_exc()
+                raise
+    except OlivepressError:
+        raise
+    except Exception as error:
+        raise_if_disk_is_full(error, log.parent)
+        raise OlivepressError(f"{type(error).__name__}: {first_line(error)}\nThe full log is {log}") from error

@@ -1,0 +1,54 @@
+"""Users' sample files: plain text, or JSON Lines of texts and chats."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.basics.files import read_text
+
+Messages = list[dict[str, str]]
+Sample = str | Messages
+MAX_BYTES = 200_000_000
+
+
+def read_samples(path: Path) -> list[Sample]:
+    if not path.is_file():
+        raise UsageError(f"The samples file {path} does not exist.")
+    if path.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_BYTES // 10**6} MB. A few MB of samples are plenty.")
+    text = read_text(path)
+    if "\0" in text:
+        raise OlivepressError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip():
+        raise OlivepressError(f"{path} holds no samples.")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not text.lstrip().startswith('{"'):
+        return [text.strip("\n")]
+    samples = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            samples += [_parse(json.loads(line))] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise OlivepressError(f"{path}, line {number}: not one JSON object per line ({error.msg}).") from None
+        except ValueError as error:
+            raise OlivepressError(f"{path}, line {number}: {error}") from None
+    return samples
+
+
+def _fields(row: Any) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise ValueError(f"expected a JSON object, found {json.dumps(row)[:40]}.")
+    return {key.strip().lower(): value for key, value in row.items() if value is not None}
+
+
+def _parse(row: Any) -> Sample:
+    fields = _fields(row)
+    text, messages = fields.get("text"), fields.get("messages")
+    if isinstance(text, str) and messages is None:
+        return text
+    if not (isinstance(messages, list) and messages and text is None):
+        raise ValueError(f'needs either "text" (a string) or "messages" (a list). Its keys are {list(row)}.')
+    turns = [_fields(message) for message in messages]
+    if not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
+        raise ValueError('each message needs a "role" and a "content", both strings.')
+    return [{"role": turn["role"].lower(), "content": turn["content"]} for turn in turns]

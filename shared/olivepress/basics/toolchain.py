@@ -1,0 +1,22 @@
+"""The code and packages that decide what a build produces."""
+
+from importlib import metadata
+from pathlib import Path
+
+from olivepress.basics.files import file_digest, files_in, key_of
+
+_PACKAGES = {
+    *("olivepress", "olive-ai", "mobius-onnx", "onnx", "onnx-ir", "onnxscript", "numpy", "torch"),
+    *("onnxruntime", "onnxruntime-gpu", "onnxruntime-genai", "onnxruntime-genai-cuda", "onnxruntime-ep-webgpu"),
+    *("safetensors", "tokenizers", "transformers"),
+}
+
+
+def package_versions() -> dict[str, str]:
+    return {name: found.version for name in sorted(_PACKAGES) for found in metadata.distributions(name=name)}
+
+
+def toolchain_key() -> str:
+    package = Path(__file__).parents[1]
+    code = [(name, file_digest(path)) for name, path in files_in(package).items() if path.suffix != ".pyc"]
+    return key_of(code, package_versions())

@@ -1,0 +1,1 @@
+"""The files of a bundle other than its graphs."""

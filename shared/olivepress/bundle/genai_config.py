@@ -1,0 +1,95 @@
+"""Read and patch genai_config.json."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from olivepress.basics.devices import CPU, DEVICES, Device
+from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.basics.files import read_json, write_json
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+FILE = "genai_config.json"
+Config = dict[str, Any]
+_LONGEST_DEFAULT, _SHORTEST_DEFAULT = 4096, 1024
+_CACHE_BYTES = 512 * 2**20
+_PLAIN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+_SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
+
+
+def read(bundle: Path) -> Config:
+    if not (bundle / FILE).is_file():
+        raise UsageError(f"{bundle} is not a bundle: it has no {FILE}.")
+    config = read_json(bundle / FILE)
+    if not isinstance(config.get("model"), dict) or "filename" not in config["model"].get("decoder", {}):
+        raise OlivepressError(f"{bundle / FILE} names no decoder graph.")
+    return config
+
+
+def write(bundle: Path, config: Config) -> None:
+    write_json(bundle / FILE, config)
+
+
+def graph_sections(config: Config) -> dict[str, Config]:
+    return {name: part for name, part in config["model"].items() if isinstance(part, dict) and "filename" in part}
+
+
+def _provider_names(config: Config) -> Iterator[str]:
+    for entry in config["model"]["decoder"].get("session_options", {}).get("provider_options", []):
+        yield from (name.lower() for name in entry)
+
+
+def device_of(config: Config) -> Device:
+    named = set(_provider_names(config))
+    return next((device for device in DEVICES if device.provider in named), CPU)
+
+
+def set_device(config: Config, device: Device) -> None:
+    for section in graph_sections(config).values():
+        providers = [] if device is CPU else [{device.provider: dict(device.provider_options)}]
+        section.setdefault("session_options", {})["provider_options"] = providers
+
+
+def set_token_ids(config: Config, bos: int | None, stops: list[int], pad: int | None) -> None:
+    if not stops:
+        raise OlivepressError("The checkpoint names no end-of-text token, so generation could never stop.")
+    config["model"].update(
+        bos_token_id=stops[0] if bos is None else bos,
+        eos_token_id=stops if len(stops) > 1 else stops[0],
+        pad_token_id=stops[0] if pad is None else pad,
+    )
+
+
+def stop_ids(config: Config) -> list[int]:
+    listed = config["model"].get("eos_token_id", [])
+    return listed if isinstance(listed, list) else [listed]
+
+
+def set_sampling(config: Config, generation_config: Config) -> None:
+    """The checkpoint's own settings, and transformers' defaults where it has none."""
+    for key, default in _SAMPLING_DEFAULTS.items():
+        config["search"][key] = default if generation_config.get(key) is None else generation_config[key]
+
+
+def sync_inputs(section: Config, graph: "ir.Graph") -> None:
+    """List exactly the inputs that the graph has: GenAI feeds whatever is listed and nothing else."""
+    real = {re.sub(r"\.\d+\.", ".%d.", value.name or "") for value in graph.inputs if not value.is_initializer()}
+    known = {name: name for name in _PLAIN_INPUTS} | section["inputs"]
+    section["inputs"] = {role: name for role, name in known.items() if name in real}
+    if unknown := real - set(known.values()):
+        raise OlivepressError(f"GenAI cannot feed the graph's input {min(unknown)}.")
+
+
+def set_max_length(config: Config, bytes_per_value: int, wanted: int | None = None) -> None:
+    """GenAI allocates the whole cache before the first token, so the default must fit on a phone."""
+    decoder, context = config["model"]["decoder"], config["model"]["context_length"]
+    if wanted is not None and wanted > context:
+        raise UsageError(f"max_length {wanted} is more than the model's context of {context} tokens.")
+    per_token = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]
+    length = _LONGEST_DEFAULT
+    while length > _SHORTEST_DEFAULT and length * per_token * bytes_per_value > _CACHE_BYTES:
+        length //= 2
+    config["search"]["max_length"] = wanted or min(length, context)

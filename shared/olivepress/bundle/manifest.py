@@ -1,0 +1,65 @@
+"""olivepress.json: where a bundle came from, what is in it, and what was measured."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from olivepress.basics.checks import Check
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.files import file_digest, files_in, read_json, write_json
+
+FILE = "olivepress.json"
+FORMAT_VERSION = 1
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+@dataclass
+class Manifest:
+    source: dict[str, str]
+    recipe: str
+    device: str
+    build_key: str
+    packages: dict[str, str]
+    max_kl: float
+    figures: dict[str, Any]
+    checks: list[Check]
+    replies: list[dict[str, str]]
+    steps: dict[str, Any]
+    """What each pass noted."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def write(bundle: Path, manifest: Manifest) -> None:
+    manifest.files = {
+        name: {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+        for name, path in files_in(bundle).items()
+        if name != FILE
+    }
+    write_json(bundle / FILE, {"format_version": FORMAT_VERSION, **asdict(manifest)})
+
+
+def read(bundle: Path) -> Manifest | None:
+    """None for a folder that olivepress did not make."""
+    if not (bundle / FILE).is_file():
+        return None
+    stored = read_json(bundle / FILE)
+    if stored.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise OlivepressError(f"{bundle / FILE} has format {stored['format_version']}. Upgrade olivepress to read it.")
+    try:
+        known = {entry.name: stored[entry.name] for entry in fields(Manifest)}
+    except KeyError as error:
+        raise OlivepressError(f"{bundle / FILE} is not a whole manifest: it lacks {error}.") from None
+    return Manifest(**known | {"checks": [Check(**check) for check in stored["checks"]]})
+
+
+def changed_files(bundle: Path, manifest: Manifest) -> list[str]:
+    return [
+        name
+        for name, recorded in manifest.files.items()
+        if not (bundle / name).is_file() or file_digest(bundle / name) != recorded["sha256"]
+    ]
+
+
+def foreign_files(bundle: Path, manifest: Manifest | None) -> list[str]:
+    ours = {FILE, *manifest.files} if manifest else set()
+    return [name for name, path in files_in(bundle).items() if name not in ours and path.name not in _DESKTOP_LITTER]

@@ -1,0 +1,186 @@
+"""The command line: parse, call the function of the same name, print."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import olivepress
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.progress import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = {key: value for key, value in vars(_parser().parse_args(argv)).items() if value is not None}
+    command: Callable[..., int | None] = options.pop("command")
+    try:
+        return command(**options) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (OlivepressError, OSError) as error:
+        say(f"olivepress: {error}")
+        return getattr(error, "exit_status", 1)
+    except KeyboardInterrupt:
+        say("\nolivepress: interrupted")
+        return 130
+
+
+def drive(driver: str) -> None:
+    """What a recipe's optimize.py does when it is run: `olivepress build` on its own folder."""
+    sys.exit(main(["build", str(Path(driver).absolute().parent), *sys.argv[1:]]))
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return kind(text)
+
+    return positive_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="olivepress", description=olivepress.__doc__)
+    verbs = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def verb(name: str, command: Callable[..., int | None], summary: str, runs: bool = False) -> Callable[..., Any]:
+        own = verbs.add_parser(name, help=summary, description=summary)
+        own.set_defaults(command=command)
+        own.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
+        if runs:
+            own.add_argument("--provider", choices=["cpu", "cuda", "webgpu"], help="default: the bundle's, if present")
+        return own.add_argument
+
+    samples = {"metavar": "FILE", "help": 'plain text, or JSON Lines of {"text"} or {"messages"}'}
+    max_kl = {"type": _positive(float), "metavar": "NATS", "help": "fail above this KL divergence from the source"}
+    threads = {"type": _positive(int), "metavar": "N", "help": "default: one for each core"}
+    verb("list", _list, "list the recipes")
+
+    add = verb("build", _build, "build a bundle and prove it against its source")
+    add("recipe", help="a name from `olivepress list`, or a folder")
+    add("--device", help="cpu_and_mobile (default; also cpu), cuda (also gpu) or webgpu")
+    add("--model", metavar="ID_OR_PATH", help="a Hugging Face id or a folder; default: the recipe's")
+    add("--output", metavar="DIR", help="default: bundles/RECIPE/DEVICE")
+    add("--samples", **samples)
+    add("--max-size", type=_positive(float), metavar="MB", help="make the best bundle that fits")
+    add("--effort", choices=["quick", "standard", "best"], help="quick does not calibrate; best also distils")
+    add("--max-kl", **max_kl)
+
+    add = verb("run", _run, "generate text; without --prompt, chat", runs=True)
+    add("bundle")
+    add("--prompt", metavar="TEXT")
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--max-new-tokens", type=_positive(int), metavar="N", help="default: 256")
+    add("--temperature", type=float, help="0 is greedy; default: the checkpoint's setting")
+    add("--seed", type=int)
+    add("--threads", **threads)
+
+    add = verb("verify", _verify, "check a GenAI bundle, from any tool, against its source", runs=True)
+    add("bundle")
+    add("--model", metavar="ID_OR_PATH", help="the source; default: the one that the bundle names")
+    add("--samples", **samples)
+    add("--max-kl", **max_kl)
+
+    add = verb("bench", _bench, "time bundles side by side", runs=True)
+    add("bundles", nargs="+", metavar="bundle")
+    add("--rounds", type=_positive(int), metavar="N", help="default: 5")
+    add("--threads", **threads)
+
+    verb("clean", _clean, "delete cached exports and statistics")
+    return parser
+
+
+def _print_json(result: Any) -> None:
+    print(json.dumps(result), flush=True)
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    from tabulate import tabulate
+
+    short = {"_tokens_per_second": " tok/s", "megabytes": "MB", "_": " "}
+    headers = {key: key for key in rows[0]}
+    for long, brief in short.items():
+        headers = {key: title.replace(long, brief) for key, title in headers.items()}
+    print(tabulate(rows, headers))
+
+
+def _print_figures(figures: dict[str, Any]) -> None:
+    print(f"  size      {figures['megabytes']:.1f} MB")
+    print(f"  fidelity  KL {figures['kl']}, same top token {figures['same_top_token']:.0%}")
+    print(
+        f"  speed     {figures['prefill_tokens_per_second']:.0f} tokens/s prefill, "
+        f"{figures['decode_tokens_per_second']:.0f} tokens/s decode ({figures['provider']}, {figures['threads']} threads)"
+    )
+
+
+def _list(as_json: bool) -> None:
+    recipes = olivepress.list_recipes()
+    if as_json:
+        _print_json(recipes)
+    else:
+        _print_table([recipe | {"devices": " ".join(recipe["devices"])} for recipe in recipes])
+
+
+def _build(as_json: bool, **options: Any) -> None:
+    built = olivepress.build(**options)
+    made = built.manifest
+    if as_json:
+        _print_json({"bundle": str(built.path), "was_up_to_date": built.was_up_to_date, **asdict(made)})
+        return
+    print(f"{built.path} {'is up to date' if built.was_up_to_date else 'is ready'}")
+    _print_figures(made.figures)
+    providers = sorted({check.provider for check in made.checks if check.provider})
+    print(f"  checks    all {len(made.checks)} passed, on {' and '.join(providers)}; see report.html")
+    print(f"  prompt    {made.replies[0]['prompt']}\n  reply     {' '.join(made.replies[0]['bundle'].split())}")
+
+
+def _typed_prompts() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        say("Type a message. Ctrl-D ends the chat.")
+    while True:
+        print("> " if interactive else "", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _run(as_json: bool, prompt: str | None = None, **options: Any) -> None:
+    conversation = olivepress.chat(**options)
+    for text in _typed_prompts() if prompt is None else [prompt]:
+        for piece in conversation.stream(text):
+            print("" if as_json else piece, end="", flush=True)
+        if as_json:
+            _print_json(conversation.last)
+        else:
+            print(flush=True)
+            if conversation.last["ended_by"] == "length":
+                say(f"[cut off after {conversation.last['new_tokens']} tokens; see --max-new-tokens]")
+
+
+def _verify(as_json: bool, **options: Any) -> int:
+    verdict = olivepress.verify(**options)
+    if as_json:
+        _print_json({"passed": verdict.passed, **asdict(verdict)})
+    else:
+        for check in verdict.checks:
+            print("ok    " if check.passed else "FAILED", check)
+        if verdict.figures:
+            _print_figures(verdict.figures)
+    return 0 if verdict.passed else 1
+
+
+def _bench(as_json: bool, bundles: list[str], **options: Any) -> None:
+    (_print_json if as_json else _print_table)(olivepress.bench(*bundles, **options))
+
+
+def _clean(as_json: bool) -> None:
+    freed = round(olivepress.clean(), 1)
+    print(json.dumps({"freed_megabytes": freed}) if as_json else f"Freed {freed} MB.")

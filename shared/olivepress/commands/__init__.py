@@ -1,0 +1,1 @@
+"""One plain function per verb. These are the Python API."""

@@ -1,0 +1,38 @@
+"""Generate text with a bundle."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from olivepress.basics.errors import UsageError
+from olivepress.basics.progress import logged
+
+if TYPE_CHECKING:
+    from olivepress.runtime.text import Conversation
+
+
+def chat(
+    bundle: str | Path,
+    system: str | None = None,
+    max_new_tokens: int = 256,
+    temperature: float | None = None,
+    seed: int | None = None,
+    provider: str | None = None,
+    threads: int | None = None,
+) -> "Conversation":
+    """Load a bundle. `stream(prompt)` on the result yields each reply in pieces and remembers the turns."""
+    from olivepress.runtime import providers
+    from olivepress.runtime.text import Conversation, TextModel
+
+    if max_new_tokens < 1 or (temperature or 0) < 0:
+        raise UsageError("max_new_tokens must be at least 1, and temperature cannot be negative.")
+    search: dict[str, Any] = {} if seed is None else {"random_seed": seed}
+    if temperature is not None:
+        search |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    with logged("run"):
+        model = TextModel(Path(bundle), providers.load_best(Path(bundle), provider, threads))
+    return Conversation(model, system, max_new_tokens, **search)
+
+
+def run(bundle: str | Path, prompt: str, **options: Any) -> str:
+    """One reply. Takes the options of `chat`."""
+    return "".join(chat(bundle, **options).stream(prompt))

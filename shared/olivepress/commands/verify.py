@@ -1,0 +1,53 @@
+"""Check any GenAI text bundle against its source."""
+
+from pathlib import Path
+
+from olivepress.basics.checks import Check, Verdict
+from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.basics.progress import logged
+from olivepress.basics.samples import read_samples
+from olivepress.basics.source import Source, find_source
+from olivepress.bundle import genai_config, manifest
+from olivepress.bundle.manifest import Manifest
+
+# For bundles from other tools. Plain int4 rounding of a small model reaches 0.35, and a broken graph several nats.
+DEFAULT_MAX_KL = 0.5
+
+
+def verify(
+    bundle: str | Path,
+    model: str | Path | None = None,
+    samples: str | Path | None = None,
+    max_kl: float | None = None,
+    provider: str | None = None,
+) -> Verdict:
+    """Every check with its outcome; see `passed`. `model` names the source where the bundle does not."""
+    from olivepress.bundle import contents
+    from olivepress.methods.verify_text import verify_text
+
+    folder = Path(bundle)
+    genai_config.read(folder)
+    recorded, texts = manifest.read(folder), None if samples is None else read_samples(Path(samples))
+    with logged("verify"):
+        source = _source_of(folder, recorded, model)
+        try:
+            contents.require_whole(folder)
+        except OlivepressError as error:
+            return Verdict([Check("files", False, str(error))])
+        limit = max_kl if max_kl is not None else recorded.max_kl if recorded else DEFAULT_MAX_KL
+        verdict = verify_text(folder, source.fetch(), limit, texts, provider)
+    changed = manifest.changed_files(folder, recorded) if recorded else []
+    detail = f"changed since the build: {', '.join(changed)}" if changed else "all graphs and weights are whole"
+    verdict.checks.insert(0, Check("files", not changed, detail))
+    return verdict
+
+
+def _source_of(folder: Path, recorded: Manifest | None, model: str | Path | None) -> Source:
+    if model is not None:
+        return find_source(str(model))
+    if recorded is None:
+        raise UsageError(f"{folder} has no {manifest.FILE}, so name its source with --model.")
+    name, revision = recorded.source["model"], recorded.source["revision"]
+    if revision.startswith("local-"):
+        raise UsageError(f"{folder} was built from a local folder called {name}. Give its path with --model.")
+    return Source(name, revision)

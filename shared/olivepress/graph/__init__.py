@@ -1,0 +1,1 @@
+"""Edits on ONNX graphs, one per file."""

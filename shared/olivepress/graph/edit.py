@@ -1,0 +1,144 @@
+"""The few primitives that every graph edit is written with."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+MICROSOFT = "com.microsoft"
+# Marks new values. `io.save` numbers them, so that equal edits give equal bytes.
+UNNAMED = "unnamed:"
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and ir.convenience.get_const_tensor(value) is not None
+
+
+def tensor_of(value: ir.Value) -> ir.TensorProtocol:
+    tensor = ir.convenience.get_const_tensor(value)
+    assert tensor is not None, f"{value.name} is not a constant"
+    return tensor
+
+
+def shape_of(constant: ir.Value) -> tuple[int, ...]:
+    return tuple(tensor_of(constant).shape.numpy())
+
+
+def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
+    """A private copy. External data is unmapped again, so only the weights in use take memory."""
+    data = np.array(tensor.numpy())
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()
+    return data
+
+
+def read(constant: ir.Value) -> np.ndarray:
+    return read_tensor(tensor_of(constant))
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None, f"{node.name} lacks input {index}"
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+
+def varying_values(graph: ir.Graph) -> set[ir.Value]:
+    """Values that depend on the tokens or the cache."""
+    varying = {value for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        if varying.intersection(node.inputs):
+            varying.update(node.outputs)
+    return varying
+
+
+def is_linear(node: ir.Node) -> bool:
+    """A product with a constant matrix, which is stored as [inputs, outputs]."""
+    return node.op_type == "MatMul" and operand(node, 1).is_initializer() and len(shape_of(operand(node, 1))) == 2
+
+
+def bias_after(linear: ir.Node) -> ir.Value | None:
+    """The vector that is added to this product's output, where nothing else uses either."""
+    add = sole_consumer(linear.outputs[0])
+    if add is None or add.op_type != "Add":
+        return None
+    bias = operand(add, 1)
+    own = bias.is_initializer() and sole_consumer(bias) and shape_of(bias) == shape_of(operand(linear, 1))[1:]
+    return bias if own else None
+
+
+def deferred(compute: Callable[[], np.ndarray], shape: Sequence[int]) -> ir.TensorProtocol:
+    """A float tensor that is computed while the model is saved, so that no edit holds all the weights."""
+    return ir.LazyTensor(
+        lambda: ir.Tensor(np.ascontiguousarray(compute(), np.float32)), ir.DataType.FLOAT, ir.Shape(shape)
+    )
+
+
+def transform(weight: ir.Value, change: Callable[[np.ndarray], np.ndarray]) -> None:
+    """Change a float weight's values, keeping its shape."""
+    before = tensor_of(weight)
+    weight.const_value = deferred(lambda: change(read_tensor(before)), shape_of(weight))
+    weight.const_value.name = weight.name
+
+
+class Builder:
+    """Adds nodes in front of `anchor`."""
+
+    def __init__(self, anchor: ir.Node, prefix: str | None = None) -> None:
+        assert anchor.graph is not None
+        self.graph = anchor.graph
+        self.anchor = anchor
+        self.prefix = prefix or anchor.name or anchor.op_type
+
+    def constant(self, data: np.ndarray | ir.TensorProtocol, name: str | None = None) -> ir.Value:
+        wanted = name or f"{self.prefix}.constant"
+        name, suffix = wanted, 1
+        while name in self.graph.initializers:
+            name, suffix = f"{wanted}_{suffix}", suffix + 1
+        tensor = ir.Tensor(np.asarray(data, order="C")) if isinstance(data, np.ndarray) else data
+        tensor.name = name
+        value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def integers(self, values: int | Sequence[int]) -> ir.Value:
+        return self.constant(np.array(values, np.int64))
+
+    def node(self, op_type: str, *inputs: ir.Value | None, domain: str = "", outputs: int = 1, **attrs: Any) -> ir.Node:
+        node = ir.node(op_type, inputs, attrs, domain=domain, num_outputs=outputs, name=f"{self.prefix}/{op_type}")
+        for output in node.outputs:
+            output.name = f"{UNNAMED}{uuid.uuid4().hex}"
+        if domain:
+            self.graph.opset_imports.setdefault(domain, 1)
+        self.graph.insert_before(self.anchor, node)
+        return node
+
+    def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attrs: Any) -> ir.Value:
+        return self.node(op_type, *inputs, domain=domain, outputs=1, **attrs).outputs[0]
+
+
+def replace(old: ir.Node, new: ir.Value) -> None:
+    """Remove a one-output node and let `new` stand in for it, under the same name."""
+    assert old.graph is not None
+    ir.convenience.replace_nodes_and_values(old.graph, old, [old], [], old.outputs, [new])
+
+
+def append(node: ir.Node, extend: Callable[[Builder, ir.Value], ir.Value]) -> None:
+    """Put more work between a one-output node and all its consumers."""
+    build = Builder(node)
+    copy = build.op(node.op_type, *node.inputs, domain=node.domain, **attributes(node))
+    replace(node, extend(build, copy))

@@ -1,0 +1,20 @@
+"""The inputs of a decoder graph for a prompt with nothing cached."""
+
+import numpy as np
+import onnx_ir as ir
+
+
+def prompt_feeds(graph: ir.Graph, ids: np.ndarray, head_size: int) -> dict[str, np.ndarray]:
+    batch, length = ids.shape
+    given = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "position_ids": np.tile(np.arange(length), (batch, 1)),
+    }
+    feeds = {}
+    for value in graph.inputs:
+        assert value.name and value.dtype and value.shape is not None
+        # In a cache, the open sizes are batch, length and head size, in that order.
+        sizes = [size if isinstance(size, int) else (batch, 0, 0, head_size)[at] for at, size in enumerate(value.shape)]
+        feeds[value.name] = np.array(given[value.name] if value.name in given else np.zeros(sizes), value.dtype.numpy())
+    return feeds

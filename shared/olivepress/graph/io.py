@@ -1,0 +1,42 @@
+"""Loading and saving graphs of any size, with the weights in one file beside them."""
+
+import itertools
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from olivepress.graph.edit import UNNAMED
+
+GRAPH_FILE = "model.onnx"
+
+
+def load(path: Path) -> ir.Model:
+    """Weights stay on disk until they are read."""
+    return ir.load(path)
+
+
+def remove_unused(model: ir.Model) -> None:
+    """Drop the nodes, functions and initializers that no output depends on, in subgraphs too."""
+    common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedFunctionsPass()(model)
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del graph.initializers[name]
+
+
+def save(model: ir.Model, path: Path) -> None:
+    remove_unused(model)
+    nodes = list(model.graph.all_nodes())
+    taken = {output.name for node in nodes for output in node.outputs}
+    free = (name for number in itertools.count() if (name := f"v{number}") not in taken)
+    for node in nodes:
+        for output in node.outputs:
+            if (output.name or "").startswith(UNNAMED):
+                output.name = next(free)
+    common.NameFixPass()(model)
+    # Exporters record stack traces and checkpoint folders here, which must not travel with a bundle.
+    common.ClearMetadataAndDocStringPass()(model)
+    model.graph.name = "main"
+    ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=256)

@@ -1,0 +1,59 @@
+"""Compute logits for the last token only."""
+
+import onnx_ir as ir
+
+from olivepress.graph import edit
+from olivepress.graph.edit import Builder
+
+_PER_TOKEN = {
+    *("Add", "Cast", "Div", "FastGelu", "Gelu", "Mul", "QuickGelu", "Relu", "Sigmoid", "Tanh", "MatMulNBits"),
+    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+}
+
+
+def keep_last_token(graph: ir.Graph) -> None:
+    """Drop the other tokens right after the last attention, which also saves the last layer's MLP."""
+    logits = graph.outputs[0]
+    varying = edit.varying_values(graph)
+    tail: dict[ir.Node, None] = {}
+    for node in reversed(graph):
+        private = all(
+            (output is logits or not output.is_graph_output()) and all(user in tail for user in output.consumers())
+            for output in node.outputs
+        )
+        if private and node.outputs[0] in varying and _is_per_token(node, varying):
+            tail[node] = None
+    entering = {v: None for node in tail for v in node.inputs if v in varying and v.producer() not in tail}
+    if not entering or logits.shape is None:
+        raise ValueError(f"cannot tell how {logits.name} is computed")
+    index = _last_token_index(graph)
+    for value in entering:
+        users = [use for use in value.uses() if use.node in tail]
+        build = Builder(next(node for node in graph if node in tail and value in node.inputs))
+        last = build.op("GatherND", value, index, batch_dims=1)
+        for user, position in users:
+            user.replace_input_with(position, last)
+    for output in (output for node in tail for output in node.outputs if output is not logits):
+        output.shape = None
+    logits.shape = ir.Shape([logits.shape[0], 1, logits.shape[2]])
+
+
+def _is_per_token(node: ir.Node, varying: set[ir.Value]) -> bool:
+    if node.op_type in ("Concat", "Split"):
+        return edit.attributes(node).get("axis") in (-1, 2)
+    if node.op_type == "Reshape":
+        return edit.is_constant(node.inputs[1]) and edit.read(edit.operand(node, 1))[:2].tolist() == [0, 0]
+    if node.op_type == "MatMul":
+        return node.inputs[1] not in varying
+    return node.op_type in _PER_TOKEN
+
+
+def _last_token_index(graph: ir.Graph) -> ir.Value:
+    """[batch, 1, 1]. GenAI pads shorter prompts on the right, so the last token is not always at the end."""
+    inputs = {value.name: value for value in graph.inputs}
+    build, mask = Builder(graph[0], "last_token"), inputs["attention_mask"]
+    real = build.op("ReduceSum", mask, build.integers([1]), keepdims=1)
+    cached = build.op("Sub", build.op("Shape", mask, start=1), build.op("Shape", inputs["input_ids"], start=1))
+    fresh = build.op("Max", build.op("Sub", real, cached), build.integers([1]))
+    return build.op("Unsqueeze", build.op("Sub", fresh, build.integers([1])), build.integers([2]))

@@ -1,0 +1,116 @@
+"""Replace a float product or lookup with its block-quantized form."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from olivepress.graph import edit
+from olivepress.graph.edit import MICROSOFT, Builder, operand
+from olivepress.graph.nbits import Blocks, Format, pack
+
+INT8_COMPUTE = 4
+
+
+@dataclass
+class _Stored:
+    format: Format
+    rows: int
+    codes: ir.Value
+    scales: ir.Value
+    zeros: ir.Value | None
+
+
+def replace_with_blocks(
+    name: str, parts: Sequence[Blocks], columns: int, product: ir.Node | None, lookup: ir.Node | None
+) -> None:
+    """Neighbouring parts of one format share a node. A tied table is stored once for both its uses."""
+    first = lookup or product
+    assert first is not None
+    runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.format)]
+    stored = [_store(Builder(first), f"{name}.{index}", run) for index, run in enumerate(runs)]
+    if lookup is not None:
+        edit.replace(lookup, _look_up(Builder(lookup), operand(lookup, 1), stored, columns))
+    if product is not None:
+        edit.replace(product, _multiply(Builder(product), operand(product, 0), stored, columns))
+
+
+def _store(build: Builder, name: str, run: list[Blocks]) -> _Stored:
+    fmt = run[0].format
+    codes = np.concatenate([pack(part.codes, fmt.bits) for part in run])
+    # The runtime folds this Cast while loading, so half-size scales cost nothing afterwards.
+    halves = build.constant(np.concatenate([part.scales for part in run]), f"{name}.scales")
+    zeros = pack(np.concatenate([part.zeros for part in run]), fmt.bits)
+    return _Stored(
+        fmt,
+        len(codes),
+        build.constant(codes, f"{name}.codes"),
+        build.op("Cast", halves, to=ir.DataType.FLOAT),
+        None if fmt.symmetric else build.constant(zeros, f"{name}.zeros"),
+    )
+
+
+def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
+    inputs, outputs = {0: x}, []
+    for part in stored:
+        fmt = part.format
+        if fmt.group not in inputs:
+            inputs[fmt.group] = _by_groups(build, x, fmt.spread(), columns // fmt.group)
+        outputs.append(
+            build.op(
+                "MatMulNBits",
+                *filter(None, [inputs[fmt.group], part.codes, part.scales, part.zeros]),
+                domain=MICROSOFT,
+                K=fmt.stored(columns),
+                N=part.rows,
+                bits=fmt.bits,
+                block_size=fmt.block,
+                accuracy_level=INT8_COMPUTE,
+            )
+        )
+    return outputs[0] if len(outputs) == 1 else build.op("Concat", *outputs, axis=-1)
+
+
+def _look_up(build: Builder, ids: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
+    """Look in every part, and keep the answer of the one that holds the id."""
+    found, start = [], 0
+    for part in stored:
+        fmt = part.format
+        own = ids
+        if len(stored) > 1:
+            # Clip has no 64-bit kernel on WebGPU.
+            shifted = build.op("Sub", build.op("Cast", ids, to=ir.DataType.INT32), _int32(build, start))
+            own = build.op("Clip", shifted, _int32(build, 0), _int32(build, part.rows - 1))
+        table = build.op("Reshape", part.codes, build.integers([part.rows, -1]))
+        rows = build.op(
+            "GatherBlockQuantized",
+            *filter(None, [table, own, part.scales, part.zeros]),
+            domain=MICROSOFT,
+            bits=fmt.bits,
+            block_size=fmt.block,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+        if fmt.stored(columns) % fmt.block:
+            rows = build.op("Slice", rows, *(build.integers([bound]) for bound in (0, fmt.stored(columns), -1)))
+        if fmt.group:
+            rows = _by_groups(build, rows, fmt.spread().T, columns // fmt.group)
+        if found:
+            here = build.op("Unsqueeze", build.op("GreaterOrEqual", shifted, _int32(build, 0)), build.integers([-1]))
+            rows = build.op("Where", here, rows, found[-1])
+        found.append(rows)
+        start += part.rows
+    return found[-1]
+
+
+def _by_groups(build: Builder, x: ir.Value, mix: np.ndarray, groups: int) -> ir.Value:
+    """Multiply each group of channels of a [batch, length, channels] value by a small matrix."""
+    grouped = build.op("Reshape", x, build.integers([0, 0, groups, len(mix)]))
+    mixed = build.op("MatMul", grouped, build.constant(mix))
+    return build.op("Reshape", mixed, build.integers([0, 0, groups * mix.shape[1]]))
+
+
+def _int32(build: Builder, number: int) -> ir.Value:
+    return build.constant(np.array(number, np.int32))

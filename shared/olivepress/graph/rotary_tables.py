@@ -1,0 +1,33 @@
+"""Store RoPE's frequencies instead of its tables, which take up to 64 MB in a long-context model."""
+
+import numpy as np
+import onnx_ir as ir
+
+from olivepress.graph import edit
+from olivepress.graph.edit import Builder, operand
+
+_COS, _SIN = 7, 8
+_TOLERANCE = 1e-5
+
+
+def compute_rotary_tables(graph: ir.Graph) -> None:
+    """The runtime folds the new nodes while loading. Tables that they would not reproduce are kept."""
+    users: dict[tuple[ir.Value, ir.Value], list[ir.Node]] = {}
+    for node in graph:
+        if node.op_type == "GroupQueryAttention" and edit.is_constant(edit.optional_operand(node, _COS)):
+            users.setdefault((operand(node, _COS), operand(node, _SIN)), []).append(node)
+    for (cos, sin), nodes in users.items():
+        table = edit.read(cos).astype(np.float64) + 1j * edit.read(sin)
+        positions, amplitude = np.arange(len(table), dtype=np.float32), np.float32(table[0, 0].real)
+        frequencies = positions @ np.unwrap(np.angle(table), axis=0) / np.square(positions, dtype=float).sum()
+        frequencies = frequencies.astype(np.float32)
+        angles = (positions[:, None] * frequencies).astype(np.float64)
+        if np.abs(amplitude * np.exp(1j * angles) - table).max() > _TOLERANCE:
+            continue
+        build = Builder(nodes[0], "rotary")
+        steps = build.op("Range", *(build.constant(np.array(x, np.float32)) for x in (0, len(table), 1)))
+        angle = build.op("Mul", build.op("Unsqueeze", steps, build.integers([1])), build.constant(frequencies))
+        for index, function in ((_COS, "Cos"), (_SIN, "Sin")):
+            computed = build.op("Mul", build.op(function, angle), build.constant(np.array(amplitude)))
+            for node in nodes:
+                node.replace_input_with(index, computed)

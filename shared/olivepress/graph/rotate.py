@@ -1,0 +1,158 @@
+"""Rotate the residual stream and the value heads, which spreads outliers evenly. The model is unchanged.
+
+The structure is read from the graph, not from a list of architectures. A stream that holds anything but sums,
+linear maps and norms (Gemma 2 scales each branch by channel, for one) is left as it is.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from olivepress.graph import edit
+from olivepress.graph.attention import value_projection
+from olivepress.graph.edit import Builder, operand
+from olivepress.graph.embeddings import token_lookups
+from olivepress.graph.orthogonal import mean_preserving_orthogonal, random_orthogonal
+
+# For each norm: how many inputs it sums, and where its shift is. Its gain follows the summed inputs.
+_NORMS = {
+    "SimplifiedLayerNormalization": (1, None),
+    "RMSNormalization": (1, None),
+    "LayerNormalization": (1, 2),
+    "SkipSimplifiedLayerNormalization": (2, None),
+    "SkipLayerNormalization": (2, 3),
+}
+_SUM_OUTPUT = 3
+
+
+@dataclass
+class _Stream:
+    written: dict[ir.Value, None] = field(default_factory=dict)
+    """Weights, tables and biases whose last axis is the stream's."""
+    norms: dict[ir.Node, None] = field(default_factory=dict)
+
+
+def rotate_residual_stream(graph: ir.Graph, rng: np.random.Generator) -> bool:
+    stream = _find_stream(graph)
+    if stream is None:
+        return False
+    width = edit.shape_of(next(iter(stream.written)))[-1]
+    rotation = mean_preserving_orthogonal(width, rng).astype(np.float32)
+    for weight in stream.written:
+        edit.transform(weight, lambda data: data @ rotation)
+    for norm in stream.norms:
+        _fold_norm(norm, rotation)
+    return True
+
+
+def rotate_value_heads(graph: ir.Graph, rng: np.random.Generator) -> None:
+    for attention in graph:
+        if attention.op_type != "GroupQueryAttention":
+            continue
+        found, merge = value_projection(attention), edit.sole_consumer(attention.outputs[0])
+        if found is None or merge is None or not edit.is_linear(merge):
+            continue
+        linear, values = found
+        if not (edit.sole_consumer(operand(linear, 1)) and edit.sole_consumer(operand(merge, 1))):
+            continue
+        head_size = (values.stop - values.start) // edit.attributes(attention)["kv_num_heads"]
+        rotation = random_orthogonal(head_size, rng).astype(np.float32)
+        for weight in filter(None, (operand(linear, 1), edit.bias_after(linear))):
+            edit.transform(weight, partial(_rotate_heads, rotation, values))
+        edit.transform(operand(merge, 1), partial(_unrotate_heads, rotation))
+
+
+def _rotate_heads(rotation: np.ndarray, columns: slice, weight: np.ndarray) -> np.ndarray:
+    heads = weight[..., columns]
+    weight[..., columns] = (heads.reshape(-1, len(rotation)) @ rotation).reshape(heads.shape)
+    return weight
+
+
+def _unrotate_heads(rotation: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return (rotation.T @ weight.reshape(-1, len(rotation), weight.shape[1])).reshape(weight.shape)
+
+
+def _find_stream(graph: ir.Graph) -> _Stream | None:
+    """Flood outwards from the token embedding."""
+    lookups = token_lookups(graph)
+    if len(lookups) != 1:
+        return None
+    start = lookups[0].outputs[0]
+    restore = edit.sole_consumer(start)
+    if restore is not None and edit.is_linear(restore):
+        start = restore.outputs[0]
+    stream, seen, frontier = _Stream(), {start}, [start]
+    while frontier:
+        value = frontier.pop()
+        if value.is_graph_output() or value.is_graph_input():
+            return None
+        joined = list(value.consumers())
+        producer = value.producer()
+        if producer is None:
+            stream.written[value] = None
+        elif edit.is_linear(producer) or producer.op_type == "Gather":
+            weight = operand(producer, int(producer.op_type == "MatMul"))
+            if not (weight.is_initializer() and edit.sole_consumer(weight)):
+                return None
+            stream.written[weight] = None
+        elif producer.op_type in _NORMS and value.index() != _SUM_OUTPUT:
+            return None
+        else:
+            joined.append(producer)
+        for node in joined:
+            neighbours = _stream_values(node)
+            if value not in neighbours:
+                return None
+            if node.op_type in _NORMS:
+                stream.norms[node] = None
+            frontier += [neighbour for neighbour in neighbours if neighbour not in seen]
+            seen.update(neighbours)
+    widths = {edit.shape_of(weight)[-1:] for weight in stream.written}
+    readers = [reader for norm in stream.norms for reader in norm.outputs[0].consumers()]
+    only_linear = all(edit.is_linear(reader) and edit.sole_consumer(operand(reader, 1)) for reader in readers)
+    exposed = any(norm.outputs[0].is_graph_output() for norm in stream.norms)
+    return stream if stream.norms and len(widths) == 1 and only_linear and not exposed else None
+
+
+def _stream_values(node: ir.Node) -> list[ir.Value]:
+    """The inputs and outputs that turn together when this node is in the stream; none if it cannot be."""
+    if node.op_type == "Add":
+        return [operand(node, 0), operand(node, 1), node.outputs[0]]
+    if node.op_type == "Mul" and edit.is_constant(node.inputs[1]) and edit.tensor_of(operand(node, 1)).size == 1:
+        return [operand(node, 0), node.outputs[0]]
+    if node.op_type in _NORMS:
+        summed, shift = _NORMS[node.op_type]
+        bias = edit.optional_operand(node, (shift or summed) + 1)
+        return [*filter(None, [*node.inputs[:summed], bias]), *node.outputs[_SUM_OUTPUT:]]
+    return []
+
+
+def _fold_norm(norm: ir.Node, rotation: np.ndarray) -> None:
+    """Move the gain and shift into the products that read the norm, and let those undo the rotation."""
+    gain_index, shift_index = _NORMS[norm.op_type]
+    gain, shift = edit.read(operand(norm, gain_index)), None
+    norm.replace_input_with(gain_index, _filled(norm, 1, len(gain)))
+    if shift_index is not None and edit.optional_operand(norm, shift_index) is not None:
+        shift = edit.read(operand(norm, shift_index))
+        norm.replace_input_with(shift_index, _filled(norm, 0, len(gain)))
+    for reader in norm.outputs[0].consumers():
+        weight = operand(reader, 1)
+        if shift is not None:
+            _add_bias(reader, shift @ edit.read(weight))
+        edit.transform(weight, lambda data: rotation.T @ (gain[:, None] * data))
+
+
+def _filled(norm: ir.Node, number: int, width: int) -> ir.Value:
+    """One vector shared by all norms."""
+    build, name = Builder(norm), f"norm.all_{number}"
+    return build.graph.initializers.get(name) or build.constant(np.full(width, number, np.float32), name)
+
+
+def _add_bias(linear: ir.Node, extra: np.ndarray) -> None:
+    bias = edit.bias_after(linear)
+    if bias is not None:
+        edit.transform(bias, lambda data: data + extra)
+    else:
+        edit.append(linear, lambda build, product: build.op("Add", product, build.constant(extra)))

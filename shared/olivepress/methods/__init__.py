@@ -1,0 +1,1 @@
+"""Quantization and verification. Nothing here knows about Olive."""

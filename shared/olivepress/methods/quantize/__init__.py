@@ -1,0 +1,1 @@
+"""The calibrated, mixed-precision weight quantizer. `pipeline.py` is the place to start reading."""

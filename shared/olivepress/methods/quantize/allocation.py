@@ -1,0 +1,113 @@
+"""Choose a format for each part of each matrix, by measured loss per byte."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from olivepress.graph.nbits import HELPER_SHIFTS, Format
+from olivepress.methods.quantize.grid import round_to_nearest
+from olivepress.methods.quantize.matrices import Matrix
+from olivepress.methods.quantize.options import QuantizeOptions
+from olivepress.methods.quantize.rounding import column_feedback, row_feedback
+from olivepress.methods.quantize.statistics import Sensitivity
+
+# Decoding is bound by memory, so time is counted in bytes: what could be read while handling a block or a node.
+_BLOCK_TIME, _NODE_TIME = 24, 75_000
+# The graph's own bytes for one product or lookup, and for its helper nodes.
+_NODE_BYTES, _HELPER_BYTES = 900, 1500
+_WEIGHTS_SAMPLED = 16384
+
+
+def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
+    """Of those with equal size and block, only the most precise: padding that is there anyway may as well help."""
+    columns, blocks = matrix.columns, sorted(options.block_sizes)
+    groups = [group for group in HELPER_SHIFTS if options.helper_codes and columns % group == 0]
+    formats = [Format(bits, block, 0, options.symmetric) for bits in (4, 8) for block in blocks]
+    for block in [block for block in blocks if block <= max(columns, blocks[0])][-2:]:
+        finest_last = [Format(4, block, group, options.symmetric) for group in sorted(groups, reverse=True)]
+        formats += {fmt.blocks(columns): fmt for fmt in finest_last}.values()
+    return [fmt for fmt in formats if options.pad_blocks or fmt.stored(columns) % fmt.block == 0]
+
+
+def measure_losses(weight: Tensor, formats: Sequence[Format], sensitivity: Sensitivity | None) -> Tensor:
+    """The KL that each format would add, from really rounding a sample of the rows."""
+    energy = weight.square().sum(1).clamp(min=1e-20)
+    if sensitivity is None:
+        # With nothing measured, the same relative error is taken to cost the same in every part.
+        column_cost, stakes = torch.ones_like(weight[0]), energy / energy.sum()
+    else:
+        rows = sensitivity.rows
+        column_cost = column_feedback(sensitivity.columns).cost
+        stakes = energy * (row_feedback(rows).cost if rows.ndim == 2 else rows) / 2
+    count = max(8, _WEIGHTS_SAMPLED // weight.shape[1])
+    marks = (torch.arange(count).to(stakes) + 0.5) / count * stakes.sum()
+    sample = torch.searchsorted(stakes.cumsum(0), marks).clamp(max=len(weight) - 1)
+    errors = torch.stack([round_to_nearest(weight[sample], fmt, column_cost)[1] for fmt in formats])
+    return (errors / energy[sample]).mean(1) * stakes.sum()
+
+
+@dataclass
+class Menu:
+    """The ways to store one matrix: its first parts in one format, and the rest in another or the same."""
+
+    formats: list[Format]
+    plans: np.ndarray
+    """[plan, part]: indices of formats."""
+    size: np.ndarray
+    time: np.ndarray
+    """Beyond that of reading `size` bytes."""
+
+    def losses(self, by_part: np.ndarray) -> np.ndarray:
+        return by_part[np.arange(len(by_part)), self.plans].sum(1)
+
+
+def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
+    formats, count = formats_for(matrix, options), len(matrix.parts)
+    pairs = itertools.product(range(len(formats)), repeat=2)
+    plans = np.array(sorted({(a,) * cut + (b,) * (count - cut) for a, b in pairs for cut in range(count)}))
+    rows, uses = np.array(list(map(len, matrix.parts))), bool(matrix.product) + bool(matrix.lookup)
+    row_bytes, blocks, groups = np.array(
+        [(f.row_bytes(matrix.columns), f.blocks(matrix.columns), f.group) for f in formats]
+    ).T
+    first, last = plans[:, 0], plans[:, -1]
+    split = first != last
+    helpers = (groups[first] > 0).astype(int) + ((groups[last] > 0) & (groups[last] != groups[first]))
+    size = row_bytes[plans] @ rows + uses * (_NODE_BYTES * (1 + split) + _HELPER_BYTES * (helpers + split))
+    time = (_BLOCK_TIME * blocks[plans] @ rows + _NODE_TIME * (3 * split + 2 * helpers)) * bool(matrix.product)
+    return Menu(formats, plans, size, time * options.speed_weight)
+
+
+def smallest_size(menus: Sequence[Menu]) -> int:
+    return sum(int(menu.size.min()) for menu in menus)
+
+
+def fastest_size(menus: Sequence[Menu]) -> int:
+    return sum(int(menu.size[(menu.size + menu.time).argmin()]) for menu in menus)
+
+
+def allocate(menus: Sequence[Menu], losses: Sequence[np.ndarray], budget: float) -> list[int]:
+    """The plan for each matrix. All are upgraded until one more byte buys the same in each."""
+    affordable = fastest_size(menus) <= budget
+    costs = [menu.size + menu.time * affordable for menu in menus]
+
+    def choose(price: float) -> list[int]:
+        return [int((loss + price * cost).argmin()) for loss, cost in zip(losses, costs, strict=True)]
+
+    def spare(chosen: list[int]) -> float:
+        return budget - sum(menu.size[plan] for menu, plan in zip(menus, chosen, strict=True))
+
+    low, high = 1e-30, 1e10
+    for _ in range(40):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if spare(choose(middle)) >= 0 else (middle, high)
+    chosen = choose(high)
+    # The next upgrade was too large to fit, but smaller ones that are nearly as good may.
+    for price in high * np.geomspace(1, 0.25, 24):
+        for at, plan in enumerate(choose(price)):
+            if menus[at].size[plan] - menus[at].size[chosen[at]] <= spare(chosen):
+                chosen[at] = plan
+    return chosen

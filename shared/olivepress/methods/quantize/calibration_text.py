@@ -1,0 +1,88 @@
+"""The token windows to calibrate on: the user's samples, or text that the model writes itself."""
+
+import random
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.progress import track
+from olivepress.basics.samples import Sample
+from olivepress.methods import reference
+from olivepress.methods.quantize.program import best_device, fast_dtype
+
+WINDOW = 512
+_TOKENS_PER_PIECE = 128
+_CACHE_BYTES = 2e9
+_MOST_PIECES_AT_ONCE = 128
+_TEMPERATURE = 1.0
+_QUESTION = "?"
+
+
+def windows_from_samples(samples: Sequence[Sample], tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
+    """Up to `count` windows, spread evenly over the samples."""
+    # Tokenizing far more text than is used would cost time and memory for nothing.
+    pieces = reference.cut_samples(samples, 16 * length)
+    random.Random(seed).shuffle(pieces)
+    encoded: list[list[int]] = []
+    for piece in pieces:
+        encoded.append(reference.encode(tokenizer, piece))
+        if sum(map(len, encoded)) > 16 * count * length:
+            break
+    stream = torch.tensor([token for piece in encoded for token in piece])
+    if len(stream) < length:
+        raise OlivepressError(f"The samples hold {len(stream)} tokens, and calibration needs at least {length}.")
+    windows = stream.unfold(0, length, length)
+    return windows[torch.linspace(0, len(windows) - 1, min(count, len(windows))).round().long()]
+
+
+def windows_by_model(checkpoint: Path, count: int, length: int, seed: int) -> Tensor:
+    """Continuations of varied openings (prose, code, other languages, chat), joined into windows."""
+    device, tokenizer = best_device(), reference.load_tokenizer(checkpoint)
+    model = reference.load_model(checkpoint, fast_dtype(device)).to(device)
+    lines = resources.files(__package__).joinpath("openings.txt").read_text(encoding="utf-8").splitlines()
+    openings = [
+        reference.encode_prompt(tokenizer, line[1:])
+        if line.startswith(_QUESTION)
+        else reference.encode(tokenizer, line.replace("\\n", "\n"))
+        for line in lines
+    ]
+    order = random.Random(seed)
+    order.shuffle(openings)
+    piece = min(_TOKENS_PER_PIECE, length)
+    wanted = [openings[index % len(openings)] for index in range(-(-count * length // piece))]
+    config = model.config.get_text_config()
+    width = (
+        config.hidden_size
+        * getattr(config, "num_key_value_heads", config.num_attention_heads)
+        / config.num_attention_heads
+    )
+    cache_bytes = 4 * model.dtype.itemsize * config.num_hidden_layers * width * piece
+    at_once = max(1, min(_MOST_PIECES_AT_ONCE, int(_CACHE_BYTES / cache_bytes)))
+    generator = torch.Generator(device).manual_seed(seed)
+    pieces = torch.full((len(wanted), piece), -1, device=device)
+    for row, opening in zip(pieces, wanted, strict=True):
+        row[: len(opening)] = torch.tensor(opening[:piece])
+    steps = [(rows, position) for rows in pieces.split(at_once) for position in range(1, piece)]
+    with torch.inference_mode():
+        # Every row starts at position 0 and is held to its opening until that ends, so no row needs padding.
+        cache = None
+        for rows, position in track(steps, "Writing calibration text"):
+            result = model(rows[:, position - 1 : position], cache=cache if position > 1 else None, use_cache=True)
+            cache, given = result.cache, rows[:, position]
+            given.copy_(torch.where(given < 0, _sample(result.logits[:, -1], generator), given))
+    shuffled = pieces.cpu()[order.sample(range(len(pieces)), len(pieces))].flatten()
+    # Half the windows start in mid-sentence, as text does when a long document is cut up.
+    middle = count // 2 * length
+    stream = torch.cat([shuffled[:middle], shuffled[middle:].roll(piece // 2)])
+    return stream[: count * length].view(count, length)
+
+
+def _sample(logits: Tensor, generator: torch.Generator) -> Tensor:
+    cumulative = (logits.float() / _TEMPERATURE).softmax(-1).cumsum_(-1)
+    draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws)[:, 0]

@@ -1,0 +1,190 @@
+"""ONNX operators as differentiable PyTorch functions: positional inputs, attributes by keyword."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+from torch import Tensor
+from torch.nn import functional
+
+Optional = Tensor | None
+
+
+def _rms_norm(x: Tensor, gain: Tensor, *, epsilon: float = 1e-5, **_: Any) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain
+
+
+def _layer_norm(x: Tensor, gain: Tensor, shift: Optional = None, *, epsilon: float = 1e-5, **_: Any) -> Tensor:
+    return functional.layer_norm(x.float(), gain.shape, gain, shift, epsilon)
+
+
+def _skip_norm(norm: Callable[..., Tensor], parameters: int) -> Callable[..., tuple[Optional, ...]]:
+    def run(x: Tensor, skip: Tensor, *rest: Optional, epsilon: float = 1e-12, **_: Any) -> tuple[Optional, ...]:
+        total = x.float() + skip
+        for bias in rest[parameters:]:
+            total = total if bias is None else total + bias
+        return norm(total, *rest[:parameters], epsilon=epsilon), None, None, total
+
+    return run
+
+
+def _heads(x: Tensor, count: int) -> Tensor:
+    return x.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    turned, kept = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
+    a, b = turned.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else turned.chunk(2, -1)
+    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return torch.cat([pairs.flatten(-2), kept], -1) if kept.numel() else pairs.flatten(-2)
+
+
+def _rotary_embedding(x: Tensor, *tables: Tensor, interleaved: int = 0, num_heads: int = 0, **_: Any) -> Tensor:
+    """The standard operator takes positions last and Microsoft's takes them first."""
+    cos, sin = (table for table in tables if table.is_floating_point())
+    for positions in (table for table in tables if not table.is_floating_point()):
+        cos, sin = cos[positions], sin[positions]
+    if x.ndim == 4:
+        return _rotate(x, cos[:, None], sin[:, None], interleaved)
+    heads = _heads(x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
+    return _rotate(heads, cos[:, None], sin[:, None], interleaved).transpose(1, 2).flatten(2)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Optional, causal: bool, window: int, scale: float | None, softcap: float
+) -> Tensor:
+    q, k, v, length = q.float(), k.float(), v.float(), q.shape[2]
+    scale = scale or q.shape[-1] ** -0.5
+    if mask is None and not softcap and not 0 < window < length:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * scale
+    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
+    if causal:
+        visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
+        scores = scores.masked_fill(~(visible.triu(1 - window) if window > 0 else visible), -math.inf)
+    return scores.softmax(-1) @ v
+
+
+def _group_query_attention(
+    q: Tensor, k: Optional, v: Optional, *rest: Optional, num_heads: int, kv_num_heads: int, **attrs: Any
+) -> Tensor:
+    """Whole sequences only: calibration has no use for the cache."""
+    if k is None or v is None:
+        q, k, v = _heads(q, num_heads + 2 * kv_num_heads).split([num_heads, kv_num_heads, kv_num_heads], 1)
+    else:
+        q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+    cos, sin, _, bias = (*rest, *[None] * 4)[4:8]
+    if attrs.get("do_rotary") and cos is not None and sin is not None:
+        length = q.shape[2]
+        q, k = (_rotate(x, cos[:length], sin[:length], attrs.get("rotary_interleaved", 0)) for x in (q, k))
+    window = attrs.get("local_window_size", -1)
+    return _attend(q, k, v, bias, True, window, attrs.get("scale"), attrs.get("softcap", 0)).transpose(1, 2).flatten(2)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Optional = None, *_: Optional, **attrs: Any) -> Tensor:
+    flat = q.ndim == 3
+    if flat:
+        q, k, v = _heads(q, attrs["q_num_heads"]), _heads(k, attrs["kv_num_heads"]), _heads(v, attrs["kv_num_heads"])
+    mixed = _attend(q, k, v, mask, bool(attrs.get("is_causal")), -1, attrs.get("scale"), attrs.get("softcap", 0))
+    return mixed.transpose(1, 2).flatten(2) if flat else mixed
+
+
+def _gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return data[(slice(None),) * (axis % data.ndim) + (indices,)]
+
+
+def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+def _slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Optional = None, steps: Optional = None) -> Tensor:
+    index = [slice(None)] * x.ndim
+    for at, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        index[at if axes is None else int(axes[at])] = slice(start, end, 1 if steps is None else int(steps[at]))
+    return x[tuple(index)]
+
+
+def _split(x: Tensor, sizes: Optional = None, *, axis: int = 0, num_outputs: int = 1) -> tuple[Tensor, ...]:
+    return x.chunk(num_outputs, axis) if sizes is None else x.split(sizes.tolist(), axis)
+
+
+def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    rank = x.ndim + axes.numel()
+    return functools.reduce(torch.unsqueeze, sorted(axis % rank for axis in axes.flatten().tolist()), x)
+
+
+def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, axes: Optional = None, *, keepdims: int = 1, **_: Any) -> Tensor:
+        return reduce(x, list(range(x.ndim)) if axes is None else axes.flatten().tolist(), keepdim=bool(keepdims))
+
+    return run
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": torch.add,
+    "And": torch.logical_and,
+    "Attention": _attention,
+    "Cast": lambda x, *, to, **_: x.to(to_torch_dtype(ir.DataType(to))),
+    "CastLike": lambda x, like, **_: x.to(like.dtype),
+    "Clip": torch.clamp,
+    "Concat": lambda *xs, axis: torch.cat(xs, axis),
+    "Cos": torch.cos,
+    "CumSum": lambda x, axis: x.cumsum(int(axis)),
+    "Div": _divide,
+    "Equal": torch.eq,
+    "Erf": torch.erf,
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
+    "FastGelu": lambda x, bias=None: functional.gelu(x if bias is None else x + bias, approximate="tanh"),
+    "Gather": _gather,
+    "Gelu": functional.gelu,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "GroupQueryAttention": _group_query_attention,
+    "Identity": lambda x: x,
+    "LayerNormalization": _layer_norm,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "MatMul": lambda a, b: a.float() @ b.float(),
+    "Mul": torch.mul,
+    "Neg": torch.neg,
+    "Not": torch.logical_not,
+    "Or": torch.logical_or,
+    "Pow": torch.pow,
+    "QuickGelu": lambda x, *, alpha=1.702: x * torch.sigmoid(alpha * x),
+    "RMSNormalization": _rms_norm,
+    "Range": lambda start, stop, step: torch.arange(start.item(), stop.item(), step.item(), device=start.device),
+    "ReduceMax": _reduction(torch.amax),
+    "ReduceMean": _reduction(torch.mean),
+    "ReduceSum": _reduction(torch.sum),
+    "Relu": torch.relu,
+    "Reshape": _reshape,
+    "RotaryEmbedding": _rotary_embedding,
+    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], device=x.device),
+    "Sigmoid": torch.sigmoid,
+    "SimplifiedLayerNormalization": _rms_norm,
+    "Sin": torch.sin,
+    "SkipLayerNormalization": _skip_norm(_layer_norm, 2),
+    "SkipSimplifiedLayerNormalization": _skip_norm(_rms_norm, 1),
+    "Slice": _slice,
+    "Split": _split,
+    "Sqrt": torch.sqrt,
+    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "Sub": torch.sub,
+    "Swish": lambda x, *, alpha=1.0: x * torch.sigmoid(alpha * x),
+    "Tanh": torch.tanh,
+    "Transpose": lambda x, *, perm: x.permute(*perm),
+    "Unsqueeze": _unsqueeze,
+    "Where": torch.where,
+}

@@ -1,0 +1,207 @@
+"""Quantize a decoder: calibrate, measure, allocate, round, distil, write.
+
+Every slow step leaves its result on a shelf. A second size reuses the statistics, and a killed run resumes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from olivepress.basics.errors import OlivepressError, UsageError, nearest
+from olivepress.basics.files import file_digest, key_of
+from olivepress.basics.progress import say, track
+from olivepress.basics.samples import read_samples
+from olivepress.bundle import genai_config
+from olivepress.graph import edit
+from olivepress.graph.feeds import prompt_feeds
+from olivepress.graph.float16 import store_as_float16
+from olivepress.graph.nbits import Blocks, Format
+from olivepress.graph.nbits_nodes import replace_with_blocks
+from olivepress.methods import reference
+from olivepress.methods.quantize import allocation, calibration_text, statistics
+from olivepress.methods.quantize.allocation import Menu
+from olivepress.methods.quantize.distill import distill_scales
+from olivepress.methods.quantize.grid import round_to_nearest
+from olivepress.methods.quantize.matrices import Matrix, find_matrices
+from olivepress.methods.quantize.options import QuantizeOptions
+from olivepress.methods.quantize.program import Program, Tensors, best_device, unsupported_operators
+from olivepress.methods.quantize.rounding import round_matrix
+from olivepress.methods.quantize.shelf import Shelf
+
+_WINDOWS_PER_BATCH = 2
+_WORTH_HALVING = 16384
+# The nodes that later passes add, as a share of the graph file, and in bytes.
+_GRAPH_GROWTH, _GRAPH_SLACK = 1.15, 8000
+_CURVE_POINTS = 16
+
+
+@dataclass
+class Job:
+    graph: ir.Graph
+    graph_path: Path
+    checkpoint: Path
+    shelves: Path
+    """For this graph alone."""
+
+
+@torch.no_grad()
+def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
+    """Edits `job.graph`. Returns notes for the manifest and the report."""
+    matrices = _selected(find_matrices(job.graph), options)
+    menus = [allocation.menu_for(matrix, options) for matrix in matrices]
+    fixed = _shrink_the_rest(job, matrices)
+    budget = _budget(menus, fixed, options)
+
+    if options.effort != "quick" and (unknown := unsupported_operators(job.graph)):
+        raise OlivepressError(
+            f"Calibration cannot run the operator {unknown[0]}. Build this model with --effort quick."
+        )
+    identity = key_of(
+        options.samples and file_digest(Path(options.samples)), options.windows, options.seed, options.exclude
+    )
+    shelf, notes = Shelf(job.shelves / identity, best_device()), {"effort": options.effort}
+    measured: Shelf | None = None
+    if options.effort != "quick":
+        program, windows = Program(job.graph, matrices, shelf.device), _windows(job, options, shelf)
+        statistics.measure(program, matrices, _batches(job, windows[: options.windows[0]], _WINDOWS_PER_BATCH), shelf)
+        measured = shelf
+        notes |= {"calibration": "samples" if options.samples else "written by the model", "tokens": windows.numel()}
+
+    losses = [
+        menu.losses(_part_losses(matrix, index, menu, measured, shelf.device))
+        for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
+    ]
+    chosen = allocation.allocate(menus, losses, budget)
+    formats = [[menu.formats[at] for at in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
+    rounded = {
+        matrix: _round(matrix, index, formats[index], measured, shelf.device)
+        for index, matrix in enumerate(track(matrices, "Rounding"))
+    }
+    if options.effort == "best":
+        notes["distillation"] = distill_scales(program, rounded, _batches(job, windows, 1), options.windows[1], shelf)
+    notes["matrices"] = [_describe(matrix, own) for matrix, own in zip(matrices, formats, strict=True)]
+    if measured is not None:
+        notes["predicted_kl"] = float(sum(loss[plan] for loss, plan in zip(losses, chosen, strict=True)))
+        notes["curve"] = _curve(menus, losses, fixed)
+    for matrix in matrices:
+        replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
+    return notes
+
+
+def _selected(matrices: list[Matrix], options: QuantizeOptions) -> list[Matrix]:
+    names = [matrix.name for matrix in matrices]
+    for pattern in options.exclude:
+        if not any(pattern in name for name in names):
+            raise UsageError(f"exclude: no weight has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
+    wanted = [matrix for matrix in matrices if not any(pattern in matrix.name for pattern in options.exclude)]
+    selected = [matrix for matrix in wanted if allocation.formats_for(matrix, options)]
+    if not selected:
+        raise OlivepressError("The graph has no weights left to quantize.")
+    return selected
+
+
+def _shrink_the_rest(job: Job, matrices: Sequence[Matrix]) -> int:
+    """Store large leftovers, such as position tables, in float16. Returns the bytes of all but the matrices."""
+    quantized = {matrix.weight for matrix in matrices}
+
+    def others() -> list[ir.Value]:
+        return [value for value in job.graph.initializers.values() if value not in quantized and value.uses()]
+
+    for value in others():
+        tensor = edit.tensor_of(value)
+        if tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) > 1 and tensor.size >= _WORTH_HALVING:
+            store_as_float16(job.graph, value)
+    inner = [value for graph in job.graph.subgraphs() for value in graph.initializers.values()]
+    graph_bytes = job.graph_path.stat().st_size * _GRAPH_GROWTH + _GRAPH_SLACK
+    return int(graph_bytes + sum(edit.tensor_of(value).nbytes for value in others() + inner))
+
+
+def _budget(menus: Sequence[Menu], fixed: int, options: QuantizeOptions) -> float:
+    if options.max_size is None:
+        return allocation.fastest_size(menus) * options.size_ratio
+    smallest = allocation.smallest_size(menus) + fixed
+    if options.max_size * 1e6 < smallest:
+        raise OlivepressError(
+            f"This model cannot fit in {options.max_size:g} MB. The smallest possible size is {np.ceil(smallest / 1e4) / 100:g} MB."
+        )
+    return options.max_size * 1e6 - fixed
+
+
+def _windows(job: Job, options: QuantizeOptions, shelf: Shelf) -> Tensor:
+    """In random order, so that any first few are a fair sample."""
+    if "text" not in shelf:
+        context = genai_config.read(job.graph_path.parent)["model"]["context_length"]
+        count, length = max(options.windows), min(calibration_text.WINDOW, context)
+        if options.samples:
+            samples, tokenizer = read_samples(Path(options.samples)), reference.load_tokenizer(job.checkpoint)
+            windows = calibration_text.windows_from_samples(samples, tokenizer, count, length, options.seed)
+        else:
+            windows = calibration_text.windows_by_model(job.checkpoint, count, length, options.seed)
+        order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(options.seed))
+        shelf["text"] = {"windows": windows[order]}
+    else:
+        say("Reusing the calibration of an earlier build")
+    return shelf["text"]["windows"].cpu()
+
+
+def _batches(job: Job, windows: Tensor, size: int) -> list[Tensors]:
+    head_size = genai_config.read(job.graph_path.parent)["model"]["decoder"]["head_size"]
+    feeds = (prompt_feeds(job.graph, ids.numpy(), head_size) for ids in windows.split(size))
+    return [{name: torch.from_numpy(data) for name, data in batch.items()} for batch in feeds]
+
+
+def _part_losses(matrix: Matrix, index: int, menu: Menu, shelf: Shelf | None, device: torch.device) -> np.ndarray:
+    key = f"losses-{index}-{key_of(list(map(repr, menu.formats)))}"
+    if shelf is not None and key in shelf:
+        return shelf[key]["losses"].cpu().numpy()
+    known = [None] * len(matrix.parts) if shelf is None else statistics.read_sensitivity(shelf, matrix, index)
+    parts = zip(matrix.read_parts(device), known, strict=True)
+    losses = torch.stack([allocation.measure_losses(weight, menu.formats, own) for weight, own in parts])
+    if shelf is not None:
+        shelf[key] = {"losses": losses}
+    return losses.cpu().numpy()
+
+
+def _round(
+    matrix: Matrix, index: int, formats: list[Format], shelf: Shelf | None, device: torch.device
+) -> list[Blocks]:
+    if shelf is None:
+        parts = zip(matrix.read_parts(device), formats, strict=True)
+        return [round_to_nearest(weight.contiguous(), fmt, torch.ones_like(weight[0]))[0] for weight, fmt in parts]
+    keys = [f"rounded-{index}-{part}-{key_of(repr(fmt))}" for part, fmt in enumerate(formats)]
+    if not all(key in shelf for key in keys):
+        known = statistics.read_sensitivity(shelf, matrix, index)
+        for key, weight, fmt, own in zip(keys, matrix.read_parts(device), formats, known, strict=True):
+            if key not in shelf:
+                blocks = round_matrix(weight, fmt, own)
+                shelf[key] = {name: torch.from_numpy(getattr(blocks, name)) for name in ("codes", "scales", "zeros")}
+    return [
+        Blocks(fmt, **{name: x.cpu().numpy() for name, x in shelf[key].items()})
+        for key, fmt in zip(keys, formats, strict=True)
+    ]
+
+
+def _describe(matrix: Matrix, formats: list[Format]) -> dict[str, Any]:
+    size = sum(fmt.row_bytes(matrix.columns) * len(part) for fmt, part in zip(formats, matrix.parts, strict=True))
+    return {
+        "name": matrix.name,
+        "shape": [matrix.rows, matrix.columns],
+        "formats": list(dict.fromkeys(map(str, formats))),
+        "bits_per_weight": round(8 * size / (matrix.rows * matrix.columns), 2),
+    }
+
+
+def _curve(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int) -> list[tuple[float, float]]:
+    """MB against predicted KL, over the sizes worth having."""
+    points = []
+    for ratio in np.linspace(1, 1.5, _CURVE_POINTS):
+        chosen = allocation.allocate(menus, losses, ratio * allocation.fastest_size(menus))
+        size, loss = np.sum([(m.size[plan], own[plan]) for m, own, plan in zip(menus, losses, chosen, strict=True)], 0)
+        points.append((round((size + fixed) / 1e6, 2), float(f"{loss:.3g}")))
+    return points

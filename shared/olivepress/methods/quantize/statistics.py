@@ -1,0 +1,157 @@
+"""How much the model's output distribution cares about each weight.
+
+For a small change D of a matrix, the KL divergence is about trace(D' G D H) / 2. H is the covariance of the
+matrix's inputs and G that of the gradients at its outputs, each token weighted by the size of the other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from olivepress.basics.progress import track
+from olivepress.methods.quantize.matrices import Matrix
+from olivepress.methods.quantize.program import FloatWeights, Program, Tensors, fast_dtype
+from olivepress.methods.quantize.shelf import Shelf
+
+# Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
+_COLUMN_TEMPERING, _ROW_TEMPERING = 0.75, 0.5
+_EXACT_SHARE = 32
+_NEVER_ZERO = 1e-20
+
+
+@dataclass
+class Sensitivity:
+    columns: Tensor
+    """H, per token."""
+    rows: Tensor
+    """G, with a trace of one: a matrix, or only its diagonal."""
+
+
+def read_sensitivity(shelf: Shelf, matrix: Matrix, index: int) -> list[Sensitivity]:
+    """One for each part, summed over the matrix's uses."""
+    uses = [shelf[key] for use in ("product", "lookup") if (key := f"{use}-{index}") in shelf]
+    parts = []
+    for part in range(len(matrix.parts)):
+        columns = torch.stack([_with_trace(use[f"columns{part}"], use[f"total{part}"]) for use in uses]).sum(0)
+        parts.append(Sensitivity(columns, _with_trace(uses[0][f"rows{part}"], 1)))
+    return parts
+
+
+def _with_trace(covariance: Tensor, trace: Tensor | float) -> Tensor:
+    diagonal = covariance.diagonal() if covariance.ndim == 2 else covariance
+    diagonal += _NEVER_ZERO
+    return covariance / diagonal.sum() * (trace + _NEVER_ZERO)
+
+
+def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tensors], shelf: Shelf) -> None:
+    """Sweep the stages forwards, then backwards. Activations wait on disk, and finished stages are skipped."""
+    dtype, last = fast_dtype(program.device), len(program.stages) - 1
+    todo = [(at, False) for at in range(last)] + [(at, True) for at in range(last, -1, -1)]
+    todo = [(at, backwards) for at, backwards in todo if f"done-{at}-{backwards}" not in shelf]
+    steps = [(at, backwards, batch) for at, backwards in todo for batch in range(len(batches))]
+    for at, backwards, batch in track(steps, "Measuring what each weight matters") if steps else ():
+        stage = program.stages[at]
+        if batch == 0:
+            watcher = _Watcher(program.device, dtype, backwards)
+        inputs = shelf[f"inputs-{at}-{batch}"] if at else {k: v.to(program.device) for k, v in batches[batch].items()}
+        if backwards:
+            gradients = partial(_fisher_probe, seed=batch) if at == last else shelf[f"gradients-{at + 1}-{batch}"]
+            earlier = program.backward(stage, inputs, watcher, gradients)
+            if at:
+                shelf[f"gradients-{at}-{batch}"] = earlier
+        else:
+            with torch.no_grad():
+                shelf[f"inputs-{at + 1}-{batch}"] = program.run(stage, inputs, watcher)
+        if batch == len(batches) - 1:
+            tokens = sum(feeds["input_ids"].numel() for feeds in batches)
+            for (use, matrix), sums in watcher.sums.items():
+                shelf[f"{use}-{matrices.index(matrix)}"] = {name: total / tokens for name, total in sums.items()}
+            shelf[f"done-{at}-{backwards}"] = {}
+            if backwards:
+                shelf.discard(f"inputs-{at}-")
+                shelf.discard(f"gradients-{at + 1}-")
+
+
+def _fisher_probe(logits: Tensor, seed: int) -> Tensor:
+    """A random gradient whose covariance is the Fisher matrix of the softmax, diag(p) - pp'.
+
+    Random signs give that covariance with less noise than labels sampled from the model do.
+    """
+    vocabulary = logits.shape[-1]
+    flat = logits.reshape(-1, vocabulary)
+    noise = torch.randint(2, (vocabulary + len(flat),), generator=torch.Generator().manual_seed(seed))
+    signs = (2.0 * noise - 1).to(logits.device).unfold(0, vocabulary, 1)[: len(flat)]
+    probe = torch.empty_like(flat)
+    for out, rows, row_signs in zip(probe.split(16), flat.split(16), signs.split(16), strict=True):
+        p = rows.softmax(-1, dtype=torch.float32)
+        shaken = p.sqrt().mul_(row_signs)
+        out.copy_(shaken.addcmul_(p, shaken.sum(-1, keepdim=True), value=-1))
+    return probe.view_as(logits)
+
+
+class _Watcher(FloatWeights):
+    def __init__(self, device: torch.device, dtype: torch.dtype, watching: bool) -> None:
+        super().__init__(device, dtype)
+        self.watching = watching
+        self.sums: dict[tuple[str, Matrix], Tensors] = {}
+
+    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        y = super().multiply(matrix, x)
+        if self.watching:
+            y.requires_grad_().register_hook(partial(self._saw_product, matrix, x.detach().flatten(0, -2)))
+        return y
+
+    def look_up(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        y = super().look_up(matrix, ids)
+        if self.watching:
+            y.requires_grad_().register_hook(partial(self._saw_lookup, matrix, ids.flatten()))
+        return y
+
+    def _saw_product(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
+        sums = self.sums.setdefault(("product", matrix), {})
+        input_size = _norms(x)
+        for index, part in enumerate(matrix.parts):
+            g = gradient.flatten(0, -2)[:, part.start : part.stop]
+            gradient_size = _norms(g)
+            stake = (input_size * gradient_size).clamp(min=_NEVER_ZERO)
+            heavy, row_weights = (
+                stake.topk(max(1, len(x) // _EXACT_SHARE)).indices,
+                input_size * stake ** (_ROW_TEMPERING - 1),
+            )
+            _add(sums, f"total{index}", stake.square().sum())
+            _add(sums, f"columns{index}", _weighted_gram(x, gradient_size**_COLUMN_TEMPERING, heavy))
+            if matrix.is_vocabulary:
+                # A few thousand tokens say little about single rows of a vocabulary.
+                _add(sums, f"rows{index}", torch.ones(len(part), device=x.device))
+            elif len(part) > 2 * matrix.columns:
+                # The neurons of an MLP barely interact.
+                _add(sums, f"rows{index}", (g * row_weights[:, None].to(g.dtype)).square_().sum(0).float())
+            else:
+                _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
+
+    def _saw_lookup(self, matrix: Matrix, ids: Tensor, gradient: Tensor) -> None:
+        sums = self.sums.setdefault(("lookup", matrix), {})
+        for index, part in enumerate(matrix.parts):
+            g = gradient.flatten(0, -2)[(ids >= part.start) & (ids < part.stop)]
+            _add(sums, f"total{index}", g.square().sum())
+            _add(sums, f"columns{index}", g.T @ g)
+            _add(sums, f"rows{index}", torch.ones(len(part), device=g.device))
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1).float()
+
+
+def _weighted_gram(x: Tensor, weights: Tensor, heavy: Tensor) -> Tensor:
+    """The heaviest tokens are summed in float32: in bfloat16 their rounding error would bury all the others."""
+    exact = x[heavy].float() * weights[heavy, None]
+    rest = x * weights.index_fill(0, heavy, 0).to(x.dtype)[:, None]
+    return (rest.T @ rest).float().addmm_(exact.T, exact)
+
+
+def _add(sums: Tensors, name: str, term: Tensor) -> None:
+    sums[name] = sums[name].add_(term) if name in sums else term

@@ -1,0 +1,1 @@
+"""Running a bundle through stock ONNX Runtime GenAI."""

@@ -1,0 +1,83 @@
+"""Load a bundle in GenAI on a chosen execution provider."""
+
+import functools
+import importlib.util
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import onnxruntime_genai as og
+import psutil
+
+from olivepress.basics.devices import CPU, CUDA, WEBGPU, Device, device_named
+from olivepress.basics.errors import OlivepressError, first_line
+from olivepress.bundle import contents, genai_config
+
+# How GenAI reports a missing package, driver or adapter.
+_ABSENT = re.compile(
+    "is not installed|not supported in this build|Failed to get a WebGPU adapter|Failed to load library"
+    "|no CUDA-capable device|CUDA driver version is insufficient|Cuda interface not available"
+)
+
+
+def default_threads() -> int:
+    """One for each core that this process may use. GenAI's own default is half the logical cores."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+@functools.cache
+def _register_webgpu() -> bool:
+    if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+        return False
+    import onnxruntime_ep_webgpu
+
+    og.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
+    return True
+
+
+def load_on(bundle: Path, device: Device, threads: int | None = None, **session_options: Any) -> og.Model:
+    settings = genai_config.read(bundle)
+    options = {"session_options": {"intra_op_num_threads": threads or default_threads(), **session_options}}
+    try:
+        if device is WEBGPU and not _register_webgpu():
+            raise RuntimeError("the package onnxruntime-ep-webgpu is not installed")
+        config = og.Config(str(bundle))
+        config.overlay(json.dumps({"model": dict.fromkeys(genai_config.graph_sections(settings), options)}))
+        if device is CPU or device is not genai_config.device_of(settings):
+            config.clear_providers()
+            if device is not CPU:
+                config.append_provider(device.provider)
+        model = og.Model(config)
+    except Exception as error:  # ONNX Runtime's own errors share no base class.
+        contents.require_whole(bundle)
+        raise OlivepressError(f"GenAI cannot load {bundle} on {device.provider}: {first_line(error)}") from error
+    if model.device_type.lower() != device.provider:
+        raise OlivepressError(f"GenAI put {bundle} on {model.device_type}, not on {device.provider}.")
+    return model
+
+
+def load_on_gpu(bundle: Path, threads: int | None = None) -> og.Model | None:
+    """A GPU bundle on its own provider, or else on WebGPU, whose float16 is real too. None if neither is here."""
+    own = genai_config.device_of(genai_config.read(bundle))
+    candidates = [] if own is CPU else [CUDA, WEBGPU] if own is CUDA and og.is_cuda_available() else [WEBGPU]
+    for device in candidates:
+        try:
+            return load_on(bundle, device, threads)
+        except OlivepressError as error:
+            # A provider that is here but rejects the graph has found a real fault.
+            if not _ABSENT.search(str(error.__cause__)):
+                raise
+    return None
+
+
+def load_best(bundle: Path, provider: str | None, threads: int | None) -> og.Model:
+    if provider is not None:
+        return load_on(bundle, device_named(provider), threads)
+    return load_on_gpu(bundle, threads) or load_on(bundle, CPU, threads)
+
+
+def webgpu_is_software() -> bool:
+    return os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1"

@@ -1,0 +1,1 @@
+"""Our Olive passes, the Olive runner, and the workarounds for upstream faults."""

@@ -1,0 +1,101 @@
+"""A recipe's Olive JSON with the user's flags applied. Nothing here imports Olive, which takes seconds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from olivepress.basics.devices import Device
+from olivepress.basics.errors import UsageError, nearest
+from olivepress.basics.files import read_json
+
+_INPUT_KEYS = ("type", "model_path", "load_kwargs")
+_SET_BY_US = ("output_dir", "cache_dir", "cache_config", "clean_cache", "workflow_id", "packaging_config", "engine")
+
+
+@dataclass
+class WorkflowConfig:
+    path: Path
+    content: dict[str, Any]
+
+    def fail(self, where: str, problem: str) -> UsageError:
+        return UsageError(f"{self.path}: {where}: {problem}")
+
+    def require_keys(self, where: str, section: Any, valid: Any) -> None:
+        if not isinstance(section, dict):
+            raise self.fail(where, "must be a JSON object.")
+        for key in section:
+            if key not in valid:
+                raise self.fail(where, f"unknown key {key!r}. {nearest(key, valid)}")
+
+    @property
+    def model(self) -> str:
+        return str(self.content["input_model"]["model_path"])
+
+    @property
+    def revision(self) -> str | None:
+        return self.content["input_model"].get("load_kwargs", {}).get("revision") or None
+
+    def passes_of_type(self, pass_type: str) -> list[dict[str, Any]]:
+        return [step for step in self.content["passes"].values() if step["type"].lower() == pass_type.lower()]
+
+    def sample_files(self) -> list[Path]:
+        return [Path(step["samples"]) for step in self.passes_of_type("QuantizeWeights") if step.get("samples")]
+
+
+def read_config(path: Path, device: Device) -> WorkflowConfig:
+    config = WorkflowConfig(path, read_json(path))
+    content = config.content
+    for key in ("input_model", "passes", "systems"):
+        if not isinstance(content.get(key), dict) or not content[key]:
+            raise config.fail(key, f"is missing or empty. The file has {', '.join(content) or 'no keys'}.")
+    if taken := [key for key in _SET_BY_US if key in content]:
+        raise config.fail(taken[0], "would have no effect. Use --output, or OLIVEPRESS_CACHE for the cache.")
+    config.require_keys("input_model", content["input_model"], _INPUT_KEYS)
+    config.require_keys("input_model.load_kwargs", content["input_model"].get("load_kwargs", {}), ["revision"])
+    if str(content["input_model"].get("type")).lower() != "hfmodel" or not content["input_model"].get("model_path"):
+        raise config.fail("input_model", 'needs "type": "HfModel" and a "model_path".')
+    for name, step in content["passes"].items():
+        if not isinstance(step, dict) or not isinstance(step.get("type"), str):
+            raise config.fail(f"passes.{name}", 'must be an object with a "type".')
+        step.update(step.pop("config", {}))
+    _require_device(config, device)
+    # Paths in the file are relative to the file.
+    if (path.parent / config.model / "config.json").is_file():
+        content["input_model"]["model_path"] = str((path.parent / config.model).absolute())
+    for step in config.passes_of_type("QuantizeWeights"):
+        if step.get("samples"):
+            step["samples"] = str((path.parent / str(step["samples"])).absolute())
+    return config
+
+
+def _require_device(config: WorkflowConfig, device: Device) -> None:
+    systems, target = config.content["systems"], config.content.get("target")
+    if not isinstance(target, str) or target not in systems:
+        raise config.fail("target", f"must name one of the systems. {nearest(str(target), systems)}")
+    config.require_keys(f"systems.{target}", systems[target], ("type", "accelerators"))
+    accelerators = systems[target].get("accelerators") or [{}]
+    for accelerator in accelerators:
+        config.require_keys(f"systems.{target}.accelerators", accelerator, ("device", "execution_providers"))
+    if [accelerator.get("execution_providers") for accelerator in accelerators] != [[device.onnxruntime_provider]]:
+        raise config.fail(f"systems.{target}", f"a {device.name} config must use {device.onnxruntime_provider} alone.")
+
+
+def apply_flags(
+    config: WorkflowConfig, model: str | None, samples: Path | None, max_size: float | None, effort: str | None
+) -> None:
+    if model is not None:
+        config.content["input_model"] = {"type": "HfModel", "model_path": model}
+    flags = {"samples": samples and str(samples.absolute()), "max_size": max_size, "effort": effort}
+    given = {key: value for key, value in flags.items() if value is not None}
+    quantizers = config.passes_of_type("QuantizeWeights")
+    if given and not quantizers:
+        flag = next(iter(given)).replace("_", "-")
+        raise UsageError(f"--{flag} would have no effect: {config.path} has no QuantizeWeights pass.")
+    for step in quantizers:
+        step.update(given)
+        if max_size is not None:
+            step.pop("size_ratio", None)
+        if step.get("effort") == "quick":
+            # Rotation mixes quiet channels with loud ones, which only calibrated rounding can then tell apart.
+            for preparation in config.passes_of_type("PrepareDecoder"):
+                preparation.setdefault("rotate", False)

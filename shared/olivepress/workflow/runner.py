@@ -1,0 +1,110 @@
+"""Run a recipe's config through Olive, in a cache that only ever holds results for the same inputs."""
+
+import contextlib
+import copy
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import pydantic
+
+from olivepress.basics.errors import OlivepressError, nearest
+from olivepress.basics.files import cache_root, copy_plain, empty_folder, file_digest, read_json, writing_to
+from olivepress.basics.staging import exclusive
+from olivepress.workflow import upstream
+from olivepress.workflow.config import WorkflowConfig
+
+_DAYS_KEPT = 14
+
+
+def package_config() -> dict[str, Any]:
+    """Olive's own list of passes with ours added. Olive has no entry points for that."""
+    upstream.import_olive()
+    from olive.package_config import OlivePackageConfig
+
+    from olivepress.workflow.passes import PASSES
+
+    config = read_json(Path(OlivePackageConfig.get_default_config_path()))
+    config["passes"] |= {ours.__name__: {"module_path": f"{ours.__module__}.{ours.__name__}"} for ours in PASSES}
+    return config
+
+
+def validate(config: WorkflowConfig) -> None:
+    """Olive ignores keys that it does not know."""
+    package = package_config()
+    from olive.engine.config import RunPassConfig
+    from olive.hardware import DEFAULT_CPU_ACCELERATOR
+    from olive.package_config import OlivePackageConfig
+    from olive.workflows.run.config import RunConfig, RunEngineConfig
+
+    from olivepress.workflow.passes import PASSES
+
+    config.require_keys("top level", config.content, {*RunConfig.model_fields, *RunEngineConfig.model_fields})
+    registry, types = OlivePackageConfig.model_validate(package), list(package["passes"])
+    for name, step in config.content["passes"].items():
+        if step["type"].lower() not in map(str.lower, types):
+            raise config.fail(f"passes.{name}", f"unknown type {step['type']!r}. {nearest(step['type'], types)}")
+        pass_class = registry.import_pass_module(step["type"])
+        options = {key: value for key, value in step.items() if key not in RunPassConfig.model_fields}
+        config.require_keys(f"passes.{name}", options, pass_class.default_config(DEFAULT_CPU_ACCELERATOR))
+        try:
+            if pass_class in PASSES:
+                pass_class.Options(**options)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, ("passes", name, *problem["loc"])))
+            raise config.fail(where, f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.") from None
+
+
+def work_folders() -> list[Path]:
+    return sorted((cache_root() / "work").glob("*"))
+
+
+def remove_if_idle(work: Path) -> bool:
+    try:
+        with exclusive(work, wait=False):
+            shutil.rmtree(work, ignore_errors=True)
+    except filelock.Timeout:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def run_workflow(config: WorkflowConfig, checkpoint: Path, cache_key: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields Olive's output folder and the passes' notes.
+
+    Olive's cache key holds only pass options. `cache_key` must cover the rest: weights, code and packages.
+    """
+    olive, work = upstream.import_olive(), cache_root() / "work" / cache_key
+    for other in work_folders():
+        with contextlib.suppress(FileNotFoundError):
+            if other != work and time.time() - other.stat().st_mtime > _DAYS_KEPT * 86400:
+                remove_if_idle(other)
+    with exclusive(work):
+        with writing_to(work):
+            output = empty_folder(work / "output")
+            upstream.drop_unfinished_runs(work / "olive")
+            content = copy.deepcopy(config.content)
+            content |= {"cache_dir": str(work / "olive"), "output_dir": str(output), "log_severity_level": 1}
+            content["input_model"] = {"type": "HfModel", "model_path": str(checkpoint)}
+            for step in content["passes"].values():
+                _pin_files(step, config.path.parent, work)
+            with upstream.swallowed_errors_raised(), upstream.nothing_to_mistake_for_a_path():
+                result = olive.workflows.run(content, package_config=package_config())
+            if not result.has_output_model():
+                raise OlivepressError(f"Olive rejected the options of a pass in {config.path} for this device.")
+        yield output, read_json(output / "model_config.json")["config"]["model_attributes"].get("notes", {})
+        shutil.rmtree(output)
+
+
+def _pin_files(step: dict[str, Any], folder: Path, work: Path) -> None:
+    """Put each file's digest into its path, and so into Olive's cache key."""
+    for key in ("samples", "user_script"):
+        if step.get(key):
+            given = folder / step[key]
+            pinned = work / "files" / file_digest(given)[:24] / given.name
+            copy_plain(given, pinned)
+            step[key] = str(pinned)

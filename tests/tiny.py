@@ -1,0 +1,67 @@
+"""Tiny random-weight checkpoints of real architectures."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m['role'] }}|>\n{{ m['content'] }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+HEADS_OF_16 = {**SIZES, "head_dim": 16}
+GEMMA = {**HEADS_OF_16, "sliding_window": 48, "query_pre_attn_scalar": 16}
+ARCHITECTURES = {
+    "llama": {**SIZES, "tie_word_embeddings": True},
+    "qwen2": SIZES,
+    "qwen3": {**HEADS_OF_16, "tie_word_embeddings": True},
+    "mistral": {**HEADS_OF_16, "sliding_window": 48},
+    "phi3": {**SIZES, "original_max_position_embeddings": 512},
+    "gemma": HEADS_OF_16,
+    "gemma2": GEMMA,
+    "gemma3_text": {**GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"vocab_size": 512, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "gpt_neox": {k: v for k, v in SIZES.items() if k != "num_key_value_heads"},
+    "olmo2": SIZES,
+}
+
+
+@functools.cache
+def _byte_pairs():
+    model = tokenizers.ByteLevelBPETokenizer()
+    special = ["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>"]
+    text = [tokenizers.__doc__ or "", torch.nn.Module.__doc__, torch.nn.LSTM.__doc__]
+    model.train_from_iterator(text, vocab_size=SIZES["vocab_size"], special_tokens=special, show_progress=False)
+    return model.to_str()
+
+
+def save_checkpoint(folder, architecture="llama", seed=0, chat=True, **overrides):
+    """Norm weights and biases are random too, so that dropping or misplacing one shows."""
+    settings = {**ARCHITECTURES[architecture], "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, **overrides}
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(architecture, **settings))
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight += 0.1 * torch.randn_like(weight)
+            else:
+                weight.normal_(std=0.1)
+    model.save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(_byte_pairs()),
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<pad>",
+        chat_template=CHAT_TEMPLATE if chat else None,
+    ).save_pretrained(folder)
+    return folder
