@@ -10,6 +10,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m['role'] }}|>\n{{ m['content'] }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
 )
+CORPUS = [torch.nn.Module.__doc__, torch.nn.LSTM.__doc__]
 SIZES = {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -31,7 +32,7 @@ ARCHITECTURES = {
     "gemma2": GEMMA,
     "gemma3_text": {**GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": {"vocab_size": 512, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
-    "gpt_neox": {k: v for k, v in SIZES.items() if k != "num_key_value_heads"},
+    "gpt_neox": {**SIZES, "num_attention_heads": 2, "rotary_pct": 0.5},
     "olmo2": SIZES,
 }
 
@@ -40,8 +41,7 @@ ARCHITECTURES = {
 def _byte_pairs():
     model = tokenizers.ByteLevelBPETokenizer()
     special = ["<pad>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>"]
-    text = [tokenizers.__doc__ or "", torch.nn.Module.__doc__, torch.nn.LSTM.__doc__]
-    model.train_from_iterator(text, vocab_size=SIZES["vocab_size"], special_tokens=special, show_progress=False)
+    model.train_from_iterator(CORPUS, vocab_size=SIZES["vocab_size"], special_tokens=special, show_progress=False)
     return model.to_str()
 
 

@@ -115,7 +115,7 @@ def _print_figures(figures: dict[str, Any]) -> None:
     print(f"  fidelity  KL {figures['kl']}, same top token {figures['same_top_token']:.0%}")
     print(
         f"  speed     {figures['prefill_tokens_per_second']:.0f} tokens/s prefill, "
-        f"{figures['decode_tokens_per_second']:.0f} tokens/s decode ({figures['provider']}, {figures['threads']} threads)"
+        f"{figures['decode_tokens_per_second']:.0f} decode ({figures['provider']}, {figures['threads']} threads)"
     )
 
 

@@ -49,7 +49,8 @@ def read(bundle: Path) -> Manifest | None:
         known = {entry.name: stored[entry.name] for entry in fields(Manifest)}
     except KeyError as error:
         raise OlivepressError(f"{bundle / FILE} is not a whole manifest: it lacks {error}.") from None
-    return Manifest(**known | {"checks": [Check(**check) for check in stored["checks"]]})
+    known["checks"] = [Check(**check) for check in stored["checks"]]
+    return Manifest(**known)
 
 
 def changed_files(bundle: Path, manifest: Manifest) -> list[str]:

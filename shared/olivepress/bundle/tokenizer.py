@@ -1,21 +1,59 @@
-"""Tokenizer files that GenAI reads the way transformers does."""
+"""Tokenizer files that GenAI reads the way transformers does, and the text changes where it cannot."""
 
+import re
+import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from olivepress.basics.files import read_json, write_json
 
-CONFIG, TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
-FILES = ("tokenizer.json", CONFIG, TEMPLATE)
+MODEL, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+FILES = (MODEL, CONFIG, TEMPLATE)
 
 
 def save(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
-    config = read_json(folder / CONFIG)
-    write_json(folder / CONFIG, config)
+    ids = tokenizer("a").input_ids
+    # Left unsaid, GenAI guesses these from the class name.
+    added = {"add_bos_token": ids[0] == tokenizer.bos_token_id, "add_eos_token": ids[-1] == tokenizer.eos_token_id}
+    write_json(folder / CONFIG, read_json(folder / CONFIG) | added)
+    model = read_json(folder / MODEL)
+    if _space_scheme(model) in ("first", "never") and _adds_spaces(model):
+        # On seeing this step, GenAI puts a space after every special token, and so into every chat turn.
+        model["decoder"]["decoders"] = [step for step in _steps(model, "decoder") if step["type"] != "Strip"]
+        write_json(folder / MODEL, model)
 
 
 def has_chat_template(bundle: Path) -> bool:
-    return (bundle / TEMPLATE).exists() or (
-        (bundle / CONFIG).exists() and bool(read_json(bundle / CONFIG).get("chat_template"))
-    )
+    return (bundle / TEMPLATE).exists() or bool(read_json(bundle / CONFIG).get("chat_template"))
+
+
+def text_preparations(bundle: Path) -> dict[str, Callable[[str], str]]:
+    """What transformers does to text and GenAI does not, by a description for app developers."""
+    model = read_json(bundle / MODEL)
+    special = "|".join(re.escape(token["content"]) for token in model.get("added_tokens", [])) or "(?!)"
+    found: dict[str, Callable[[str], str]] = {}
+    if any(step["type"] == "NFC" for step in _steps(model, "normalizer")):
+        found["normalize text to NFC"] = lambda text: unicodedata.normalize("NFC", text)
+    if _space_scheme(model) == "first" and not _adds_spaces(model):
+        found["start plain text with a space"] = lambda text: re.sub(f"^(?! |$|{special})", " ", text)
+    if _space_scheme(model) == "always":
+        found["drop a space at the start and after special tokens"] = lambda text: re.sub(
+            f"(^|{special}) ", r"\1", text
+        )
+    return found
+
+
+def _steps(model: dict[str, Any], stage: str) -> list[dict[str, Any]]:
+    own = model.get(stage)
+    return [] if own is None else own.get(f"{stage.replace('_', '')}s", [own])
+
+
+def _space_scheme(model: dict[str, Any]) -> str | None:
+    """Where a SentencePiece tokenizer puts a space in front of text."""
+    return next((step.get("prepend_scheme") for step in _steps(model, "pre_tokenizer")), None)
+
+
+def _adds_spaces(model: dict[str, Any]) -> bool:
+    return any(step["type"] == "Strip" for step in _steps(model, "decoder"))

@@ -18,8 +18,8 @@ def convert_to_float16(graph: ir.Graph, peaks: Mapping[str, float]) -> list[str]
     """`peaks` has the largest magnitude of every float32 node output. Returns the nodes kept in float32."""
     varying = edit.varying_values(graph)
     types = {value: HALF for value in graph.inputs if value.dtype == FULL}
-    for value in types:
-        value.dtype = HALF
+    for graph_input in types:
+        graph_input.dtype = HALF
     types |= {value: FULL for value in graph.initializers.values() if edit.tensor_of(value).dtype == FULL}
     converted: dict[ir.Value, ir.Value] = {}
     kept = []

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-
 # By group size, how far one step of the helper code moves each weight. From a random search on Gaussian weights.
 HELPER_SHIFTS = {
     2: (0.352, 0.468),

@@ -75,7 +75,8 @@ def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) 
 
 def _look_up(build: Builder, ids: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
     """Look in every part, and keep the answer of the one that holds the id."""
-    found, start = [], 0
+    found: list[ir.Value] = []
+    start = 0
     for part in stored:
         fmt = part.format
         own = ids

@@ -33,7 +33,8 @@ def token_check(model: TextModel, tokenizer: Any) -> Check:
             at = next((i for i, (a, b) in enumerate(zip(got, want, strict=False)) if a != b), min(len(got), len(want)))
             detail = f"for {name}, GenAI gives {got[at : at + 4]} at token {at} and transformers {want[at : at + 4]}"
             return Check("token ids", False, detail)
-    return Check("token ids", True, f"equal to transformers' on {len(cases)} awkward texts and chats")
+    caveat = f", provided that apps {' and '.join(model.preparations)}" if model.preparations else ""
+    return Check("token ids", True, f"equal to transformers' on {len(cases)} awkward texts and chats{caveat}")
 
 
 def stop_token_check(model: TextModel, stops: list[int], tokenizer: Any) -> Check:

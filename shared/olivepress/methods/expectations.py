@@ -51,7 +51,7 @@ def record_logits(checkpoint: Path, samples: Sequence[Sample] | None = None, win
     early = [passage(ids[: min(window, context - 2)], 0) for ids in texts]
     with torch.inference_mode():
         cache = model(torch.tensor([early[0].ids]), use_cache=True, logits_to_keep=1).get("cache")
-    keys = [getattr(layer, "keys", None) for layer in getattr(cache, "layers", [])]
+    keys: list[Any] = [getattr(layer, "keys", None) for layer in getattr(cache, "layers", [])]
     whole = itertools.takewhile(lambda k: k is not None and k.ndim == 4, keys)
     return Expectations(
         early, passage(long, max(0, len(long) - _LATE_POSITIONS)), [k[0].float().numpy() for k in whole]

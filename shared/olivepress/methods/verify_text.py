@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from olivepress.basics.checks import Check, Verdict
+from olivepress.basics.checks import Verdict
 from olivepress.basics.devices import CPU, device_named
 from olivepress.basics.progress import say
 from olivepress.basics.samples import Sample

@@ -22,7 +22,7 @@ class TextModel:
         self.provider: str = model.device_type.lower()
         self.context: int = self.config["model"]["context_length"]
         self.stop_ids = genai_config.stop_ids(self.config)
-        self.is_chat = tokenizer.has_chat_template(bundle)
+        self.is_chat, self.preparations = tokenizer.has_chat_template(bundle), tokenizer.text_preparations(bundle)
         try:
             self.tokenizer = og.Tokenizer(model)
         except RuntimeError as error:
@@ -32,7 +32,7 @@ class TextModel:
         """With the start token, if the tokenizer has one."""
         self.tokenizer.update_options(add_special_tokens="true")
         try:
-            return list(self.tokenizer.encode(text).tolist())
+            return self._ids(text)
         finally:
             self.tokenizer.update_options(add_special_tokens="false")
 
@@ -41,6 +41,11 @@ class TextModel:
             text = self.tokenizer.apply_chat_template(json.dumps(messages), add_generation_prompt=True)
         except RuntimeError as error:
             raise OlivepressError(f"The chat template refuses this conversation: {error}") from error
+        return self._ids(text)
+
+    def _ids(self, text: str) -> list[int]:
+        for prepare in self.preparations.values():
+            text = prepare(text)
         return list(self.tokenizer.encode(text).tolist())
 
     def generator(self, max_length: int, **search: Any) -> og.Generator:
@@ -133,9 +138,11 @@ class Conversation:
 
     def _resume(self, ids: list[int], length: int) -> tuple[og.Generator, int]:
         """Keep the cache when the new prompt carries on from it. Returns how many tokens are already there."""
-        if self._generator is not None and length < self._capacity:
+        if self._generator is not None and self._model.is_chat and length < self._capacity:
             held = self._generator.get_sequence(0).tolist()
             if len(held) < len(ids) and ids[: len(held)] == held:
+                # GenAI leaves the last token it wrote out of the cache, unless the logits after it are asked for.
+                self._generator.get_logits()
                 return self._generator, len(held)
         self._generator = None
         self._capacity = min(2 * length, self._model.context)

@@ -94,7 +94,7 @@ def apply_flags(
     for step in quantizers:
         step.update(given)
         if max_size is not None:
-            step.pop("size_ratio", None)
+            step.pop("headroom", None)
         if step.get("effort") == "quick":
             # Rotation mixes quiet channels with loud ones, which only calibrated rounding can then tell apart.
             for preparation in config.passes_of_type("PrepareDecoder"):

@@ -27,6 +27,7 @@ from olivepress.methods import probes, reference
 from olivepress.methods.quantize.options import QuantizeOptions
 from olivepress.methods.quantize.pipeline import Job, quantize
 from olivepress.methods.ranges import peak_magnitudes
+from olivepress.workflow import upstream
 from olivepress.workflow.export import Exporter, export_decoder
 
 Notes = dict[str, Any]
@@ -68,6 +69,7 @@ class _Pass(Pass):
 class _GraphPass(_Pass):
     def write(self, model: Any, checkpoint: Path, folder: Path, options: Any) -> Notes | None:
         path = Path(model.model_path)
+        upstream.break_hard_links(path.parent)
         loaded = io.load(path)
         notes = self.edit(loaded.graph, _Files(path, checkpoint, folder), options)
         io.save(loaded, folder / io.GRAPH_FILE)
@@ -100,18 +102,16 @@ class PrepareDecoder(_GraphPass):
 
     class Options(NoOptions):
         fuse_projections: bool = Field(True, description="Compute an MLP's gate and up in one product.")
-        rotate: bool = Field(True, description="Whiten a tied table, and rotate what can be rotated exactly.")
+        rotate: bool = Field(True, description="Rotate the residual stream, where that is exact.")
         seed: int = Field(0, ge=0, description="Of the rotations.")
 
     def edit(self, graph: ir.Graph, files: _Files, options: Options) -> Notes:
         say("Preparing the graph")
         embeddings.share_tied_table(graph)
-        rotated = False
-        if options.rotate:
-            rng = np.random.default_rng(options.seed)
-            embeddings.whiten_tied_table(graph, rng)
-            rotated = rotate.rotate_residual_stream(graph, rng)
-            rotate.rotate_value_heads(graph, rng)
+        rng = np.random.default_rng(options.seed)
+        embeddings.whiten_tied_table(graph, rng)
+        rotated = options.rotate and rotate.rotate_residual_stream(graph, rng)
+        rotate.rotate_value_heads(graph, rng)
         if options.fuse_projections:
             fuse_projections(graph)
         return {"residual_stream_rotated": rotated}

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from olivepress.basics.files import copy_plain, files_in
 from olivepress.bundle import genai_config
 
 
@@ -65,6 +66,14 @@ def nothing_to_mistake_for_a_path() -> Iterator[None]:
     """Olive turns any option that names a file in the working directory, such as `int4`, into a path."""
     with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
         yield
+
+
+def break_hard_links(folder: Path) -> None:
+    """Olive's passes share weight files through hard links, which ONNX's loaders refuse to read."""
+    for path in files_in(folder).values():
+        if path.stat().st_nlink > 1:
+            copy_plain(path, copy := path.with_name(f"{path.name}.copy"))
+            copy.replace(path)
 
 
 def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:

@@ -19,12 +19,17 @@ from olivepress.methods.quantize.statistics import Sensitivity
 _BLOCK_TIME, _NODE_TIME = 24, 75_000
 # The graph's own bytes for one product or lookup, and for its helper nodes.
 _NODE_BYTES, _HELPER_BYTES = 900, 1500
+_TIE_BREAK = 0.1
+# Only calibration can tell where outliers make longer blocks unsafe.
+_UNCALIBRATED_BLOCK = 64
 _WEIGHTS_SAMPLED = 16384
 
 
 def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
     """Of those with equal size and block, only the most precise: padding that is there anyway may as well help."""
     columns, blocks = matrix.columns, sorted(options.block_sizes)
+    if options.effort == "quick":
+        blocks = [block for block in blocks if block <= _UNCALIBRATED_BLOCK] or blocks
     groups = [group for group in HELPER_SHIFTS if options.helper_codes and columns % group == 0]
     formats = [Format(bits, block, 0, options.symmetric) for bits in (4, 8) for block in blocks]
     for block in [block for block in blocks if block <= max(columns, blocks[0])][-2:]:
@@ -40,14 +45,18 @@ def measure_losses(weight: Tensor, formats: Sequence[Format], sensitivity: Sensi
         # With nothing measured, the same relative error is taken to cost the same in every part.
         column_cost, stakes = torch.ones_like(weight[0]), energy / energy.sum()
     else:
-        rows = sensitivity.rows
-        column_cost = column_feedback(sensitivity.columns).cost
-        stakes = energy * (row_feedback(rows).cost if rows.ndim == 2 else rows) / 2
+        across, row_cost = column_feedback(sensitivity.columns), sensitivity.rows
+        if row_cost.ndim == 2:
+            # The coupling of rows carries over to other text only in part.
+            down = row_feedback(row_cost)
+            row_cost = down.cost * down.measured_share**0.5
+        column_cost, stakes = across.cost * across.measured_share, energy * row_cost / 2
     count = max(8, _WEIGHTS_SAMPLED // weight.shape[1])
     marks = (torch.arange(count).to(stakes) + 0.5) / count * stakes.sum()
     sample = torch.searchsorted(stakes.cumsum(0), marks).clamp(max=len(weight) - 1)
     errors = torch.stack([round_to_nearest(weight[sample], fmt, column_cost)[1] for fmt in formats])
-    return (errors / energy[sample]).mean(1) * stakes.sum()
+    inputs = [sensitivity.input_rounding.get(fmt.block, 0) if sensitivity else 0 for fmt in formats]
+    return (errors / energy[sample]).mean(1) * stakes.sum() + torch.tensor(inputs).to(errors)
 
 
 @dataclass
@@ -78,27 +87,36 @@ def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
     helpers = (groups[first] > 0).astype(int) + ((groups[last] > 0) & (groups[last] != groups[first]))
     size = row_bytes[plans] @ rows + uses * (_NODE_BYTES * (1 + split) + _HELPER_BYTES * (helpers + split))
     time = (_BLOCK_TIME * blocks[plans] @ rows + _NODE_TIME * (3 * split + 2 * helpers)) * bool(matrix.product)
-    return Menu(formats, plans, size, time * options.speed_weight)
+    return Menu(formats, plans, size, time)
 
 
 def smallest_size(menus: Sequence[Menu]) -> int:
     return sum(int(menu.size.min()) for menu in menus)
 
 
-def fastest_size(menus: Sequence[Menu]) -> int:
-    return sum(int(menu.size[(menu.size + menu.time).argmin()]) for menu in menus)
+def within_size(menus: Sequence[Menu], losses: Sequence[np.ndarray], size: float) -> list[int]:
+    """The plan for each matrix that is best for the bytes. Speed only decides between near equals."""
+    sizes, costs = [menu.size for menu in menus], [menu.size + _TIE_BREAK * menu.time for menu in menus]
+    affordable = sum(own[cost.argmin()] for own, cost in zip(sizes, costs, strict=True)) <= size
+    return _allocate(losses, costs if affordable else sizes, sizes, size)
 
 
-def allocate(menus: Sequence[Menu], losses: Sequence[np.ndarray], budget: float) -> list[int]:
-    """The plan for each matrix. All are upgraded until one more byte buys the same in each."""
-    affordable = fastest_size(menus) <= budget
-    costs = [menu.size + menu.time * affordable for menu in menus]
+def within_headroom(menus: Sequence[Menu], losses: Sequence[np.ndarray], headroom: float) -> list[int]:
+    """The best plans that cost, in bytes and time together, a given share more than the cheapest."""
+    costs = [menu.size + menu.time for menu in menus]
+    return _allocate(losses, costs, costs, (1 + headroom) * sum(cost.min() for cost in costs))
+
+
+def _allocate(
+    losses: Sequence[np.ndarray], costs: Sequence[np.ndarray], charges: Sequence[np.ndarray], budget: float
+) -> list[int]:
+    """Upgrade all matrices until one more unit of cost buys the same in each, and their charges fill the budget."""
 
     def choose(price: float) -> list[int]:
         return [int((loss + price * cost).argmin()) for loss, cost in zip(losses, costs, strict=True)]
 
     def spare(chosen: list[int]) -> float:
-        return budget - sum(menu.size[plan] for menu, plan in zip(menus, chosen, strict=True))
+        return budget - sum(charge[plan] for charge, plan in zip(charges, chosen, strict=True))
 
     low, high = 1e-30, 1e10
     for _ in range(40):
@@ -108,6 +126,6 @@ def allocate(menus: Sequence[Menu], losses: Sequence[np.ndarray], budget: float)
     # The next upgrade was too large to fit, but smaller ones that are nearly as good may.
     for price in high * np.geomspace(1, 0.25, 24):
         for at, plan in enumerate(choose(price)):
-            if menus[at].size[plan] - menus[at].size[chosen[at]] <= spare(chosen):
+            if plan != chosen[at] and charges[at][plan] - charges[at][chosen[at]] <= spare(chosen):
                 chosen[at] = plan
     return chosen

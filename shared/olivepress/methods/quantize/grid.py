@@ -8,7 +8,7 @@ from olivepress.graph.nbits import HELPER_SHIFTS, Blocks, Format
 
 _CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.74)
 # With helper codes the grid moves, so there is no lucky scale to search for. Long blocks have rarer extremes.
-_HELPER_CLIP = {16: 1.0, 32: 1.0, 64: 0.95, 128: 0.92, 256: 0.88}
+_HELPER_CLIP = {16: 1.0, 32: 0.95, 64: 0.9, 128: 0.86, 256: 0.83}
 _SMALLEST_SCALE = 2.0**-20
 _WEIGHTS_IN_CACHE = 1 << 17
 

@@ -14,12 +14,11 @@ class QuantizeOptions(BaseModel):
     effort: Literal["quick", "standard", "best"] = Field("standard", description="quick does not calibrate.")
     samples: str | None = Field(None, description="Text or JSON Lines. By default the model writes its own.")
     max_size: float | None = Field(None, gt=0, description="In MB of graph and weights.")
-    size_ratio: float = Field(1.08, ge=1, description="Without max_size: the size, over that of plain 4 bits.")
+    headroom: float = Field(0.08, ge=0, description="Without max_size: bytes and time beyond plain 4 bits.")
     block_sizes: list[Literal[16, 32, 64, 128, 256]] = Field([32, 64, 128, 256], min_length=1)
     symmetric: bool = Field(True, description="Without zero points.")
     helper_codes: bool = Field(True, description="Allow widths between 4 and 8 bits.")
     pad_blocks: bool = Field(True, description="Allow block sizes that do not divide a row.")
-    speed_weight: float = Field(1.0, ge=0, description="How much small blocks and more nodes count beside bytes.")
     exclude: list[str] = Field([], description="Weights whose name holds one of these stay in float.")
     calibration_windows: int | None = Field(None, gt=0, description="By default set by effort.")
     distillation_windows: int | None = Field(None, gt=0, description="By default set by effort.")
@@ -31,8 +30,8 @@ class QuantizeOptions(BaseModel):
             raise ValueError("effort quick does not calibrate, so samples or windows would have no effect")
         if self.effort != "best" and self.distillation_windows:
             raise ValueError("distillation_windows has an effect only with effort best")
-        if self.max_size and "size_ratio" in self.model_fields_set:
-            raise ValueError("give max_size or size_ratio, not both")
+        if self.max_size and "headroom" in self.model_fields_set:
+            raise ValueError("give max_size or headroom, not both")
         return self
 
     @property

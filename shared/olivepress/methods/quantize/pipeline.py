@@ -56,7 +56,7 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
     matrices = _selected(find_matrices(job.graph), options)
     menus = [allocation.menu_for(matrix, options) for matrix in matrices]
     fixed = _shrink_the_rest(job, matrices)
-    budget = _budget(menus, fixed, options)
+    _require_fit(allocation.smallest_size(menus) + fixed, options.max_size)
 
     if options.effort != "quick" and (unknown := unsupported_operators(job.graph)):
         raise OlivepressError(
@@ -65,7 +65,8 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
     identity = key_of(
         options.samples and file_digest(Path(options.samples)), options.windows, options.seed, options.exclude
     )
-    shelf, notes = Shelf(job.shelves / identity, best_device()), {"effort": options.effort}
+    shelf = Shelf(job.shelves / identity, best_device())
+    notes: dict[str, Any] = {"effort": options.effort}
     measured: Shelf | None = None
     if options.effort != "quick":
         program, windows = Program(job.graph, matrices, shelf.device), _windows(job, options, shelf)
@@ -77,7 +78,10 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
         menu.losses(_part_losses(matrix, index, menu, measured, shelf.device))
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
     ]
-    chosen = allocation.allocate(menus, losses, budget)
+    if options.max_size is None:
+        chosen = allocation.within_headroom(menus, losses, options.headroom)
+    else:
+        chosen = allocation.within_size(menus, losses, options.max_size * 1e6 - fixed)
     formats = [[menu.formats[at] for at in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
     rounded = {
         matrix: _round(matrix, index, formats[index], measured, shelf.device)
@@ -122,15 +126,10 @@ def _shrink_the_rest(job: Job, matrices: Sequence[Matrix]) -> int:
     return int(graph_bytes + sum(edit.tensor_of(value).nbytes for value in others() + inner))
 
 
-def _budget(menus: Sequence[Menu], fixed: int, options: QuantizeOptions) -> float:
-    if options.max_size is None:
-        return allocation.fastest_size(menus) * options.size_ratio
-    smallest = allocation.smallest_size(menus) + fixed
-    if options.max_size * 1e6 < smallest:
-        raise OlivepressError(
-            f"This model cannot fit in {options.max_size:g} MB. The smallest possible size is {np.ceil(smallest / 1e4) / 100:g} MB."
-        )
-    return options.max_size * 1e6 - fixed
+def _require_fit(smallest: int, max_size: float | None) -> None:
+    if max_size is not None and max_size * 1e6 < smallest:
+        needed = np.ceil(smallest / 1e4) / 100
+        raise OlivepressError(f"This model cannot fit in {max_size:g} MB. The smallest possible size is {needed:g} MB.")
 
 
 def _windows(job: Job, options: QuantizeOptions, shelf: Shelf) -> Tensor:
@@ -200,8 +199,8 @@ def _describe(matrix: Matrix, formats: list[Format]) -> dict[str, Any]:
 def _curve(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int) -> list[tuple[float, float]]:
     """MB against predicted KL, over the sizes worth having."""
     points = []
-    for ratio in np.linspace(1, 1.5, _CURVE_POINTS):
-        chosen = allocation.allocate(menus, losses, ratio * allocation.fastest_size(menus))
+    for ratio in np.linspace(1.02, 1.5, _CURVE_POINTS):
+        chosen = allocation.within_size(menus, losses, ratio * allocation.smallest_size(menus))
         size, loss = np.sum([(m.size[plan], own[plan]) for m, own, plan in zip(menus, losses, chosen, strict=True)], 0)
         points.append((round((size + fixed) / 1e6, 2), float(f"{loss:.3g}")))
     return points

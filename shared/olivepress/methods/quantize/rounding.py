@@ -18,6 +18,7 @@ from olivepress.methods.quantize.statistics import Sensitivity
 _COLUMN_DAMPING, _ROW_DAMPING = 0.1, 0.6
 _ROW_BANDS = 12
 _TILE = 32
+_PROBES = 8
 _UNCOUPLED_ROWS_AT_ONCE = 4096
 
 
@@ -30,6 +31,8 @@ class Feedback:
     carry: Tensor
     cost: Tensor
     """Of a rounding error at each place, in the original order."""
+    measured_share: float
+    """How much of that cost comes from the samples and not from damping."""
 
 
 def column_feedback(covariance: Tensor, group: int = 1) -> Feedback:
@@ -51,17 +54,22 @@ def _factorize(covariance: Tensor, order: Tensor, size: int, damping: float) -> 
     ridge = damping * (flipped.diagonal() + flipped.diagonal().median().clamp(min=0.01)) / 2
     if not flipped.isfinite().all():
         raise FloatingPointError("the model's activations or gradients are not finite")
+    measured = flipped.diagonal().clone()
     while True:
-        flipped.diagonal().add_(ridge)
+        flipped.diagonal().copy_(measured + ridge)
         lower, failed = torch.linalg.cholesky_ex(flipped)
         if not failed:
             break
-        ridge *= 3
+        ridge *= 4
+    # Hutchinson's estimate of trace(ridge (covariance + ridge)^-1).
+    probes = torch.randn(len(order), _PROBES, generator=torch.Generator().manual_seed(0)).sign().to(lower)
+    damped = torch.linalg.solve_triangular(lower, probes * ridge.sqrt()[:, None], upper=False).square().mean()
     count, runs = len(order), -(-len(order) // size)
     factor = torch.block_diag(lower.flip(0, 1), torch.eye(runs * size - count).to(lower))
     own = factor.view(runs, size, runs, size).diagonal(0, 0, 2).permute(2, 0, 1)
     carry = torch.einsum("irj,rjk->irk", factor.view(-1, runs, size), own.inverse()).flatten(1)
-    return Feedback(size, order, carry, own.square().sum(2).flatten()[:count][order.argsort()] * scale)
+    cost = own.square().sum(2).flatten()[:count][order.argsort()] * scale
+    return Feedback(size, order, carry, cost, max(0.05, 1 - float(damped)))
 
 
 def round_matrix(weight: Tensor, fmt: Format, sensitivity: Sensitivity) -> Blocks:

@@ -5,11 +5,12 @@ matrix's inputs and G that of the gradients at its outputs, each token weighted 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from olivepress.basics.progress import track
 from olivepress.methods.quantize.matrices import Matrix
@@ -19,6 +20,7 @@ from olivepress.methods.quantize.shelf import Shelf
 # Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
 _COLUMN_TEMPERING, _ROW_TEMPERING = 0.75, 0.5
 _EXACT_SHARE = 32
+_BLOCKS = (16, 32, 64, 128, 256)
 _NEVER_ZERO = 1e-20
 
 
@@ -28,6 +30,8 @@ class Sensitivity:
     """H, per token."""
     rows: Tensor
     """G, with a trace of one: a matrix, or only its diagonal."""
+    input_rounding: dict[int, float] = field(default_factory=dict)
+    """By block size, the KL that comes from the runtime's rounding of the inputs to 8 bits."""
 
 
 def read_sensitivity(shelf: Shelf, matrix: Matrix, index: int) -> list[Sensitivity]:
@@ -37,6 +41,10 @@ def read_sensitivity(shelf: Shelf, matrix: Matrix, index: int) -> list[Sensitivi
     for part in range(len(matrix.parts)):
         columns = torch.stack([_with_trace(use[f"columns{part}"], use[f"total{part}"]) for use in uses]).sum(0)
         parts.append(Sensitivity(columns, _with_trace(uses[0][f"rows{part}"], 1)))
+        if matrix.product:
+            totals = [float(uses[0][f"total{other}"]) + _NEVER_ZERO for other in range(len(matrix.parts))]
+            losses = uses[0]["input_rounding"] * totals[part] / sum(totals)
+            parts[-1].input_rounding = dict(zip(_BLOCKS, losses.tolist(), strict=True))
     return parts
 
 
@@ -99,10 +107,12 @@ class _Watcher(FloatWeights):
         self.sums: dict[tuple[str, Matrix], Tensors] = {}
 
     def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
-        x = x.to(self.dtype)
-        y = super().multiply(matrix, x)
-        if self.watching:
-            y.requires_grad_().register_hook(partial(self._saw_product, matrix, x.detach().flatten(0, -2)))
+        if not self.watching:
+            return super().multiply(matrix, x)
+        x = x.to(self.dtype).view_as(x).requires_grad_()
+        y, seen = super().multiply(matrix, x), x.detach().flatten(0, -2)
+        y.register_hook(partial(self._saw_product, matrix, seen))
+        x.register_hook(partial(self._saw_input, matrix, seen))
         return y
 
     def look_up(self, matrix: Matrix, ids: Tensor) -> Tensor:
@@ -132,6 +142,15 @@ class _Watcher(FloatWeights):
                 _add(sums, f"rows{index}", (g * row_weights[:, None].to(g.dtype)).square_().sum(0).float())
             else:
                 _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
+
+    def _saw_input(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
+        padded = (functional.pad(t, (0, -x.shape[1] % _BLOCKS[-1])) for t in (x.abs(), gradient.square().view_as(x)))
+        peaks, stakes = (t.view(-1, _BLOCKS[0]) for t in padded)
+        peaks, stakes, losses = peaks.amax(1).float(), stakes.sum(1).float(), []
+        for _ in _BLOCKS:
+            losses.append((peaks / 127).square() @ stakes / 24)
+            peaks, stakes = torch.maximum(peaks[:-1:2], peaks[1::2]), stakes[:-1:2] + stakes[1::2]
+        _add(self.sums["product", matrix], "input_rounding", torch.stack(losses))
 
     def _saw_lookup(self, matrix: Matrix, ids: Tensor, gradient: Tensor) -> None:
         sums = self.sums.setdefault(("lookup", matrix), {})

@@ -1,0 +1,85 @@
+import contextlib
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import olivepress  # Before the runtimes, so that their telemetry is off.
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["OLIVEPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint("qwen3") is a folder that tests share and must not change."""
+    from tiny import save_checkpoint
+
+    return functools.cache(lambda kind="llama": save_checkpoint(tmp_path_factory.mktemp("models") / kind, kind))
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    """exported("qwen3") is its float32 GenAI bundle."""
+    from olivepress.workflow.export import export_decoder
+
+    @functools.cache
+    def export(kind="llama"):
+        folder = tmp_path_factory.mktemp("export")
+        export_decoder(checkpoint(kind), folder, ["genai_builder", "mobius"])
+        return folder
+
+    return export
+
+
+def copy_recipe(folder, **quantize):
+    """The llm recipe with little calibration."""
+    shutil.copytree(ROOT / "recipes/llm", folder)
+    for path in folder.glob("*/text.json"):
+        with editing(path) as config:
+            config["passes"]["quantize"] |= {"calibration_windows": 4, **quantize}
+    return folder
+
+
+@contextlib.contextmanager
+def editing(path):
+    content = json.loads(path.read_text(encoding="utf-8"))
+    yield content
+    path.write_text(json.dumps(content), encoding="utf-8")
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    return copy_recipe(tmp_path_factory.mktemp("recipes") / "small")
+
+
+@pytest.fixture(scope="session")
+def built(recipe, checkpoint, tmp_path_factory):
+    return olivepress.build(recipe, model=checkpoint(), output=tmp_path_factory.mktemp("built") / "bundle")
+
+
+@pytest.fixture
+def bundle(built, tmp_path):
+    """A copy that a test may damage."""
+    return Path(shutil.copytree(built.path, tmp_path / "bundle"))
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def cli(*arguments, **options):
+    return python("-m", "olivepress", *arguments, **options)

@@ -1,0 +1,50 @@
+"""GPU bundles in true float16. These fail, not skip, when there is no adapter."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import olivepress
+from olivepress import CheckFailed
+from tiny import save_checkpoint
+
+pytestmark = pytest.mark.webgpu
+
+
+@pytest.mark.parametrize("device", ["webgpu", "cuda"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "gemma3_text"])
+def test_gpu_bundles_run_in_float16(kind, device, recipe, checkpoint, tmp_path):
+    made = olivepress.build(recipe, device, model=checkpoint(kind), output=tmp_path / "out", max_size=0.13)
+    assert "webgpu" in {check.provider for check in made.manifest.checks}
+    verdict = olivepress.verify(made.path, checkpoint(kind), samples=_short_text(tmp_path), provider="webgpu")
+    assert verdict.passed and verdict.figures["provider"] == "webgpu"
+    assert verdict.figures["kl"] < 2 * made.manifest.figures["kl"]
+
+
+def _short_text(folder):
+    (folder / "text.txt").write_text(
+        "The adapter is slow, so this text is short, though longer than one window of forty-eight tokens."
+    )
+    return folder / "text.txt"
+
+
+@pytest.fixture
+def overflowing(tmp_path):
+    """A Llama whose first MLP passes through values of about a million."""
+    path = save_checkpoint(tmp_path / "model") / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["model.layers.0.mlp.up_proj.weight"] *= 1e5
+    save_file(weights, path)
+    return path.parent
+
+
+def test_values_too_large_for_float16_stay_in_float32(overflowing, recipe, tmp_path):
+    made = olivepress.build(recipe, "webgpu", model=overflowing, output=tmp_path / "out")
+    assert any("down_proj" in name for name in made.manifest.steps["Float16"]["kept_in_float32"])
+    assert "webgpu" in {check.provider for check in made.manifest.checks}
+
+
+def test_an_overflow_is_caught(overflowing, recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLIVEPRESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("olivepress.graph.float16.SAFE_MAGNITUDE", float("inf"))
+    with pytest.raises(CheckFailed, match=r"\[webgpu\]"):
+        olivepress.build(recipe, "webgpu", model=overflowing, output=tmp_path / "out")
