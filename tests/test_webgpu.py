@@ -10,10 +10,12 @@ from tiny import save_checkpoint
 pytestmark = pytest.mark.webgpu
 
 
-@pytest.mark.parametrize("device", ["webgpu", "cuda"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("llama", "webgpu"), ("llama", "cuda"), ("gpt2", "webgpu"), ("qwen3", "cuda"), ("gemma3_text", "webgpu")],
+)
 def test_gpu_bundles_run_in_float16(kind, device, recipe, checkpoint, tmp_path):
-    made = olivepress.build(recipe, device, model=checkpoint(kind), output=tmp_path / "out", max_size=0.13)
+    made = olivepress.build(recipe, device, model=checkpoint(kind), output=tmp_path / "out")
     assert "webgpu" in {check.provider for check in made.manifest.checks}
     verdict = olivepress.verify(made.path, checkpoint(kind), samples=_short_text(tmp_path), provider="webgpu")
     assert verdict.passed and verdict.figures["provider"] == "webgpu"

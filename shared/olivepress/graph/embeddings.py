@@ -9,6 +9,8 @@ from olivepress.graph import edit
 from olivepress.graph.edit import Builder, operand
 from olivepress.graph.orthogonal import random_orthogonal
 
+# The names of the two small matrices around a whitened table.
+RESTORE, PROJECT = "embedding.restore", "head.project"
 _ROWS_AT_ONCE = 8192
 # Directions that the table barely uses are not stretched beyond this share of the mean variance.
 _VARIANCE_FLOOR = 0.01
@@ -77,12 +79,12 @@ def whiten_tied_table(graph: ir.Graph, rng: np.random.Generator) -> None:
     edit.transform(tied.weight, lambda weight: whiten.T @ (weight - mean[:, None]))
 
     def restore_embedding(build: Builder, row: ir.Value) -> ir.Value:
-        restored = build.op("MatMul", row, build.constant(restore, "embedding.restore"))
+        restored = build.op("MatMul", row, build.constant(restore, RESTORE))
         return build.op("Add", restored, build.constant(mean, "embedding.mean"))
 
     edit.append(tied.lookup, restore_embedding)
     build, hidden = Builder(tied.head), operand(tied.head, 0)
-    projected = build.op("MatMul", hidden, build.constant(restore.T, "head.project"))
+    projected = build.op("MatMul", hidden, build.constant(restore.T, PROJECT))
     # Softmax ignores this offset, but repetition penalties and soft caps do not.
     offset = build.op("MatMul", hidden, build.constant(mean[:, None], "head.offset"))
     edit.replace(tied.head, build.op("Add", build.op("MatMul", projected, tied.weight), offset))

@@ -18,7 +18,8 @@ def peak_magnitudes(graph_path: Path, prompts: Sequence[Sequence[int]], head_siz
     names = [name for node in model.graph.node for name in node.output if name and name not in declared]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # No fusions, but constant folding: MatMulNBits returns zeros when its scales are not constants.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph_path.parent))
     session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     floats = [output.name for output in session.get_outputs() if output.type == "tensor(float)"]

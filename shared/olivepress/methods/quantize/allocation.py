@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from olivepress.graph.embeddings import PROJECT, RESTORE
 from olivepress.graph.nbits import HELPER_SHIFTS, Format
 from olivepress.methods.quantize.grid import round_to_nearest
 from olivepress.methods.quantize.matrices import Matrix
@@ -16,7 +17,7 @@ from olivepress.methods.quantize.rounding import column_feedback, row_feedback
 from olivepress.methods.quantize.statistics import Sensitivity
 
 # Decoding is bound by memory, so time is counted in bytes: what could be read while handling a block or a node.
-_BLOCK_TIME, _NODE_TIME = 24, 75_000
+_BLOCK_TIME, _NODE_TIME = 20, 75_000
 # The graph's own bytes for one product or lookup, and for its helper nodes.
 _NODE_BYTES, _HELPER_BYTES = 900, 1500
 _TIE_BREAK = 0.1
@@ -35,6 +36,9 @@ def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
     for block in [block for block in blocks if block <= max(columns, blocks[0])][-2:]:
         finest_last = [Format(4, block, group, options.symmetric) for group in sorted(groups, reverse=True)]
         formats += {fmt.blocks(columns): fmt for fmt in finest_last}.values()
+    if matrix.name in (RESTORE, PROJECT):
+        # Small, and everything passes through them.
+        formats = [fmt for fmt in formats if fmt.bits == 8]
     return [fmt for fmt in formats if options.pad_blocks or fmt.stored(columns) % fmt.block == 0]
 
 

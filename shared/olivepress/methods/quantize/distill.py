@@ -16,14 +16,20 @@ from olivepress.methods.quantize.matrices import Matrix
 from olivepress.methods.quantize.program import FloatWeights, Program, Tensors, fast_dtype
 from olivepress.methods.quantize.shelf import Shelf
 
-_LEARNING_RATE = 3e-4
+_LEARNING_RATE = 5e-4
 _WINDOWS_PER_STEP = 2
 _STEPS_BETWEEN_SAVES = 10
 _HELD_BACK_SHARE = 40
 
 
+def _factor(part: Blocks, gain: Tensor) -> Tensor:
+    """A finer format has smaller errors to correct, so its scales move in smaller steps."""
+    extra_bits = part.format.bits - 4 + (4 / part.format.group if part.format.group else 0)
+    return 1 + gain * 2**-extra_bits
+
+
 class _Student(FloatWeights):
-    """Codes stay fixed. Each block's scale is multiplied by 1 + its gain."""
+    """Codes stay fixed. Each block's scale has a gain to learn."""
 
     def __init__(self, rounded: dict[Matrix, list[Blocks]], device: torch.device) -> None:
         super().__init__(device, fast_dtype(device))
@@ -37,7 +43,9 @@ class _Student(FloatWeights):
         rows = []
         for part, gain in zip(self.rounded[matrix], self.gains[matrix], strict=True):
             codes, scales, zeros = (torch.from_numpy(x).to(self.device) for x in (part.codes, part.scales, part.zeros))
-            rows.append(dequantize(codes, scales * (1 + gain), zeros, part.format, matrix.columns).to(self.dtype))
+            rows.append(
+                dequantize(codes, scales * _factor(part, gain), zeros, part.format, matrix.columns).to(self.dtype)
+            )
         return torch.cat(rows)
 
     def dense(self, matrix: Matrix) -> Tensor:
@@ -92,7 +100,9 @@ def distill_scales(
     if after < before:
         for matrix, parts in rounded.items():
             parts[:] = [
-                replace(part, scales=(part.scales * (1 + gain.detach().cpu().numpy())).astype(part.scales.dtype))
+                replace(
+                    part, scales=(part.scales * _factor(part, gain.detach()).cpu().numpy()).astype(part.scales.dtype)
+                )
                 for part, gain in zip(parts, student.gains[matrix], strict=True)
             ]
     return {"steps": steps, "kl_before": round(before, 5), "kl_after": round(after, 5), "kept": after < before}

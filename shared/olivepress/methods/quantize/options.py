@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 # Windows of 512 tokens: to measure on, and to distil on.
-_WINDOWS = {"quick": (0, 0), "standard": (32, 0), "best": (96, 320)}
+_WINDOWS = {"quick": (0, 0), "standard": (24, 0), "best": (96, 80)}
 
 
 class QuantizeOptions(BaseModel):
@@ -14,7 +14,7 @@ class QuantizeOptions(BaseModel):
     effort: Literal["quick", "standard", "best"] = Field("standard", description="quick does not calibrate.")
     samples: str | None = Field(None, description="Text or JSON Lines. By default the model writes its own.")
     max_size: float | None = Field(None, gt=0, description="In MB of graph and weights.")
-    headroom: float = Field(0.08, ge=0, description="Without max_size: bytes and time beyond plain 4 bits.")
+    headroom: float = Field(0.055, ge=0, description="Without max_size: bytes and time beyond plain 4 bits.")
     block_sizes: list[Literal[16, 32, 64, 128, 256]] = Field([32, 64, 128, 256], min_length=1)
     symmetric: bool = Field(True, description="Without zero points.")
     helper_codes: bool = Field(True, description="Allow widths between 4 and 8 bits.")

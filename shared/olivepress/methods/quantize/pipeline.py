@@ -39,6 +39,8 @@ _WORTH_HALVING = 16384
 # The nodes that later passes add, as a share of the graph file, and in bytes.
 _GRAPH_GROWTH, _GRAPH_SLACK = 1.15, 8000
 _CURVE_POINTS = 16
+# Without calibration there is no accuracy to spare, so more bytes are allowed and speed comes second.
+_UNCALIBRATED_HEADROOM = 0.1
 
 
 @dataclass
@@ -78,10 +80,7 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
         menu.losses(_part_losses(matrix, index, menu, measured, shelf.device))
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
     ]
-    if options.max_size is None:
-        chosen = allocation.within_headroom(menus, losses, options.headroom)
-    else:
-        chosen = allocation.within_size(menus, losses, options.max_size * 1e6 - fixed)
+    chosen = _choose(menus, losses, fixed, options)
     formats = [[menu.formats[at] for at in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
     rounded = {
         matrix: _round(matrix, index, formats[index], measured, shelf.device)
@@ -130,6 +129,15 @@ def _require_fit(smallest: int, max_size: float | None) -> None:
     if max_size is not None and max_size * 1e6 < smallest:
         needed = np.ceil(smallest / 1e4) / 100
         raise OlivepressError(f"This model cannot fit in {max_size:g} MB. The smallest possible size is {needed:g} MB.")
+
+
+def _choose(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int, options: QuantizeOptions) -> list[int]:
+    if options.max_size is not None:
+        return allocation.within_size(menus, losses, options.max_size * 1e6 - fixed)
+    if options.effort == "quick":
+        ratio = 1 + options.headroom + _UNCALIBRATED_HEADROOM
+        return allocation.within_size(menus, losses, ratio * allocation.smallest_size(menus))
+    return allocation.within_headroom(menus, losses, options.headroom)
 
 
 def _windows(job: Job, options: QuantizeOptions, shelf: Shelf) -> Tensor:

@@ -1,0 +1,68 @@
+"""The same model from other tools."""
+
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+
+from olivepress.graph import io
+from olivepress.workflow import upstream
+from olivepress.workflow.export import export_decoder
+
+
+def stock_builder(checkpoint: Path, folder: Path, *options: str) -> None:
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", str(checkpoint), "-o", str(folder)]
+    command += ["-p", "int4", "-e", "cpu", "-c", f"{folder}.cache", "--extra_options", "hf_token=false", *options]
+    subprocess.run(command, check=True)
+
+
+def plain_int4(checkpoint: Path, folder: Path) -> None:
+    """ONNX Runtime's own rounding, for a model that the stock builder lacks."""
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    export_decoder(checkpoint, folder, ["mobius"])
+    graph = folder / io.GRAPH_FILE
+    quantizer = MatMulNBitsQuantizer(
+        onnx.load(graph), block_size=32, is_symmetric=True, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
+    )
+    quantizer.process()
+    graph.with_name(f"{graph.name}.data").unlink()
+    quantizer.model.save_model_to_file(str(graph), use_external_data_format=True)
+
+
+def olive_best(checkpoint: Path, folder: Path, windows: torch.Tensor) -> None:
+    """Mixed precision by KL gradient, GPTQ, then an 8-bit head. The result is a PyTorch checkpoint."""
+    config = {
+        "input_model": {"type": "HfModel", "model_path": str(checkpoint), "load_kwargs": {"torch_dtype": "float32"}},
+        "passes": {
+            "mixed": {"type": "SelectiveMixedPrecision", "algorithm": "kld_gradient", "ratio": 0.65, "group_size": 64},
+            "gptq": {"type": "Gptq", "bits": 4, "group_size": 64},
+            "head": {"type": "Rtn", "bits": 8, "group_size": 64, "lm_head": True, "embeds": True},
+        },
+        "cache_dir": f"{folder}.cache",
+        "output_dir": str(folder),
+    }
+    olive = upstream.import_olive()
+    # Mixed precision takes no data of ours, and would download its own.
+    batches = [{"input_ids": ids[None], "attention_mask": torch.ones_like(ids[None])} for ids in windows]
+    with (
+        mock.patch("olive.passes.pytorch.selective_mixed_precision.get_calibration_dataset", return_value=batches),
+        mock.patch("olive.passes.pytorch.quant_utils.get_calibration_dataset", return_value=batches),
+        upstream.swallowed_errors_raised(),
+    ):
+        olive.workflows.run(config)
+
+
+def load_olive_checkpoint(folder: Path) -> tuple[torch.nn.Module, float]:
+    """The model, and its MB if scales were stored in float16."""
+    upstream.import_olive()
+    from olive.model import HfModelHandler
+
+    saved = next(folder.rglob("config.json")).parent
+    weights = [w for path in saved.glob("*.safetensors") for w in load_file(path).values()]
+    size = sum(w.numel() * (2 if w.is_floating_point() else w.element_size()) for w in weights)
+    return HfModelHandler(str(saved), load_kwargs={"torch_dtype": "float32"}).load_model(), size / 1e6
