@@ -1,13 +1,16 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
+import numpy as np
+import onnxruntime_genai as og
 import pytest
 import torch
 
 import olivepress
-from conftest import ROOT, cli, python
+from conftest import ROOT, cli, editing, python
 from olivepress import UsageError
 from olivepress.methods import reference
 
@@ -74,3 +77,31 @@ def test_make_passes_odd_paths_on_as_they_are(tmp_path):
     command = ["make", "-sf", ROOT / "Makefile", "BIN=.", "READY=", "my-model-cuda", f"MODEL={odd}"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"OUTPUT": "x"})
     assert printed.stdout.splitlines() == ["build", "my-model", "--device", "cuda", f"--model={odd}"]
+
+
+def test_stock_genai_batches_prompts_of_different_lengths(built):
+    model, prompts = og.Model(str(built.path)), [[11, 12, 13, 14, 15], [21, 22]]
+
+    def first_logits(batch):
+        params = og.GeneratorParams(model)
+        params.set_search_options(batch_size=len(batch), max_length=16)
+        generator = og.Generator(model, params)
+        generator.append_tokens([ids + [0] * (len(batch[0]) - len(ids)) for ids in batch])
+        return generator.get_logits().copy()
+
+    np.testing.assert_allclose(first_logits(prompts), np.concatenate([first_logits([ids]) for ids in prompts]), atol=0.05)
+
+
+def test_a_chat_carries_on_rightly_after_a_stop_token(exported, tmp_path):
+    """The kept cache must give what a fresh one gives."""
+    reply = olivepress.chat(exported(), max_new_tokens=1)
+    token = reply._model.encode("".join(reply.stream("Hello")))[-1]
+    with editing(shutil.copytree(exported(), tmp_path / "bundle") / "genai_config.json") as config:
+        config["model"]["eos_token_id"] = [2, token]
+    kept, fresh = (olivepress.chat(tmp_path / "bundle", max_new_tokens=40) for _ in range(2))
+    for conversation in (kept, fresh):
+        list(conversation.stream("Hello"))
+        assert conversation.last["ended_by"] == "stop token"
+    fresh._generator = None
+    assert list(kept.stream("More")) == list(fresh.stream("More"))
+    np.testing.assert_allclose(kept._generator.get_output("logits")[:, -1], fresh._generator.get_output("logits")[:, -1], atol=1e-4)

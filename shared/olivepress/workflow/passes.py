@@ -148,6 +148,8 @@ class Float16(_GraphPass):
         source = reference.load_tokenizer(files.checkpoint)
         prompts = [reference.encode_prompt(source, prompt) for prompt in probes.RANGE_PROMPTS]
         prompts += [reference.encode(source, prompt) for prompt in probes.RANGE_PROMPTS]
+        # Only the last token reaches the end of the graph, so first tokens need a run of their own.
+        prompts += [ids[:1] for ids in prompts]
         return {"kept_in_float32": convert_to_float16(graph, peak_magnitudes(files.graph, prompts, files.head_size))}
 
 
