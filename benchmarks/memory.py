@@ -15,14 +15,14 @@ from olivepress.basics.files import read_json, write_json
 from olivepress.recipes import load_recipe
 
 WORK = Path(__file__).parent / "work" / "memory"
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The layers of Qwen3-4B.
+# The layers of Qwen3-4B. The short context keeps the checks quick.
 LARGE = {
     "hidden_size": 2560,
     "intermediate_size": 9728,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "head_dim": 128,
+    "max_position_embeddings": 128,
 }
 
 
@@ -30,7 +30,14 @@ def random_checkpoint(layers: int) -> Path:
     folder = WORK / f"random-{layers}"
     if not folder.exists():
         config = transformers.Qwen3Config(num_hidden_layers=layers, vocab_size=50257, tie_word_embeddings=True, **LARGE)
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.to_empty(device="cpu").tie_weights()
+        # Cutting every matrix out of one pool of noise is many times quicker than drawing them all.
+        noise = (0.01 * torch.randn(max(map(torch.numel, model.parameters())) + 1000)).bfloat16()
+        for at, weight in enumerate(model.parameters()):
+            weight.data.copy_(noise[at : at + weight.numel()].view_as(weight) + (weight.ndim == 1))
+        model.save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
     return folder
 
@@ -64,9 +71,10 @@ def measure(model: str | Path, windows: int, flags: list[str]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `olivepress build`.")
-    parser.add_argument("--layers", type=int, help=f"of a random model; 38 make 4 billion. Default: build {SMALL}")
+    parser.add_argument("--layers", type=int, help="of a random model; 38 make 4 billion")
+    parser.add_argument("--model", default="EleutherAI/pythia-70m", help="to build when --layers is not given")
     parser.add_argument("--windows", type=int, nargs="+", default=[8, 128], help="0 is --effort quick")
     options, rest = parser.parse_known_args()
-    source = random_checkpoint(options.layers) if options.layers else SMALL
+    source = random_checkpoint(options.layers) if options.layers else options.model
     for count in options.windows:
         measure(source, count, rest)

@@ -30,8 +30,9 @@ def read_json(path: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise OlivepressError(f"{path} gives the key {key!r} twice in one object.")
+            found[key] = value
         return found
 
     try:

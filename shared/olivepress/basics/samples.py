@@ -23,7 +23,7 @@ def read_samples(path: Path) -> list[Sample]:
     if not text.strip():
         raise OlivepressError(f"{path} holds no samples.")
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not text.lstrip().startswith('{"'):
-        return [text.strip("\n")]
+        return [text.lstrip("\n").rstrip()]
     samples = []
     for number, line in enumerate(text.split("\n"), 1):
         try:

@@ -62,7 +62,7 @@ def label_size_against_kl(axes: Axes) -> None:
 def _draw_curve(axes: Axes, quantized: dict[str, Any], figures: dict[str, Any]) -> None:
     sizes, predicted = zip(*quantized["curve"], strict=True)
     scale = figures["kl"] / quantized["predicted_kl"]
-    axes.plot(sizes, [kl * scale for kl in predicted], "--", color="grey", label="other sizes, estimated")
+    axes.plot(sizes, [kl * scale for kl in predicted], "--", color="grey", label="with --max-size, estimated")
     axes.plot(figures["megabytes"], figures["kl"], "o", color=OURS, markersize=9, label="this bundle, measured")
     label_size_against_kl(axes)
 

@@ -22,7 +22,7 @@ from olivepress.bundle import genai_config
 def import_olive() -> ModuleType:
     """Olive sends a heartbeat before it reads its opt-out variable. Only `CI` is read in time."""
     with mock.patch.dict(os.environ, CI="1"):
-        import olive
+        import olive.workflows
         from olive.telemetry import Telemetry
 
         Telemetry().disable_telemetry()
