@@ -89,7 +89,9 @@ def test_stock_genai_batches_prompts_of_different_lengths(built):
         generator.append_tokens([ids + [0] * (len(batch[0]) - len(ids)) for ids in batch])
         return generator.get_logits().copy()
 
-    np.testing.assert_allclose(first_logits(prompts), np.concatenate([first_logits([ids]) for ids in prompts]), atol=0.05)
+    np.testing.assert_allclose(
+        first_logits(prompts), np.concatenate([first_logits([ids]) for ids in prompts]), atol=0.05
+    )
 
 
 def test_a_chat_carries_on_rightly_after_a_stop_token(exported, tmp_path):
@@ -104,4 +106,6 @@ def test_a_chat_carries_on_rightly_after_a_stop_token(exported, tmp_path):
         assert conversation.last["ended_by"] == "stop token"
     fresh._generator = None
     assert list(kept.stream("More")) == list(fresh.stream("More"))
-    np.testing.assert_allclose(kept._generator.get_output("logits")[:, -1], fresh._generator.get_output("logits")[:, -1], atol=1e-4)
+    np.testing.assert_allclose(
+        kept._generator.get_output("logits")[:, -1], fresh._generator.get_output("logits")[:, -1], atol=1e-4
+    )

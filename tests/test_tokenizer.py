@@ -4,11 +4,11 @@ import onnxruntime_genai as og
 import pytest
 import tokenizers
 import transformers
-from tiny import CHAT_TEMPLATE, CORPUS
 
 from olivepress.bundle import tokenizer
 from olivepress.methods.behaviour import token_check
 from olivepress.runtime.text import TextModel
+from tiny import CHAT_TEMPLATE, CORPUS
 
 
 def sentencepiece(kind, folder, **options):

@@ -1,6 +1,8 @@
 """Generate text, and read logits, through stock GenAI."""
 
+import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -137,13 +139,14 @@ class Conversation:
         return ids
 
     def _resume(self, ids: list[int], length: int) -> tuple[og.Generator, int]:
-        """Keep the cache when the new prompt carries on from it. Returns how many tokens are already there."""
+        """Keep as much of the cache as the new prompt shares. Returns how many tokens are already there."""
         if self._generator is not None and self._model.is_chat and length < self._capacity:
-            held = self._generator.get_sequence(0).tolist()
-            if len(held) < len(ids) and ids[: len(held)] == held:
-                # GenAI leaves the last token it wrote out of the cache, unless the logits after it are asked for.
-                self._generator.get_logits()
-                return self._generator, len(held)
+            # Always step back over the last token: GenAI lists it in the sequence before it is in the cache.
+            shared = len(os.path.commonprefix([self._generator.get_sequence(0).tolist()[:-1], ids[:-1]]))
+            # Models with recurrent state cannot rewind, and start afresh.
+            with contextlib.suppress(RuntimeError):
+                self._generator.rewind_to(shared)
+                return self._generator, shared
         self._generator = None
         self._capacity = min(2 * length, self._model.context)
         self._generator = self._model.generator(self._capacity, **self._search)
