@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -142,7 +141,8 @@ class Conversation:
         """Keep as much of the cache as the new prompt shares. Returns how many tokens are already there."""
         if self._generator is not None and self._model.is_chat and length < self._capacity:
             # Always step back over the last token: GenAI lists it in the sequence before it is in the cache.
-            shared = len(os.path.commonprefix([self._generator.get_sequence(0).tolist()[:-1], ids[:-1]]))
+            pairs = list(zip(self._generator.get_sequence(0)[:-1], ids[:-1], strict=False))
+            shared = next((at for at, (old, new) in enumerate(pairs) if old != new), len(pairs))
             # Models with recurrent state cannot rewind, and start afresh.
             with contextlib.suppress(RuntimeError):
                 self._generator.rewind_to(shared)
