@@ -1,9 +1,10 @@
 """Generate text, and read logits, through stock GenAI."""
 
 import contextlib
+import functools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,16 @@ class TextModel:
         self.provider: str = model.device_type.lower()
         self.context: int = self.config["model"]["context_length"]
         self.stop_ids = genai_config.stop_ids(self.config)
-        self.is_chat, self.preparations = tokenizer.has_chat_template(bundle), tokenizer.text_preparations(bundle)
+        self._bundle, self.is_chat = bundle, tokenizer.has_chat_template(bundle)
         try:
             self.tokenizer = og.Tokenizer(model)
         except RuntimeError as error:
             raise OlivepressError(f"GenAI cannot load the tokenizer: {error}") from error
+
+    @functools.cached_property
+    def preparations(self) -> dict[str, Callable[[str], str]]:
+        """Read on first use: it parses the whole vocabulary, which logits and timings do not need."""
+        return tokenizer.text_preparations(self._bundle)
 
     def encode(self, text: str) -> list[int]:
         """With the start token, if the tokenizer has one."""
