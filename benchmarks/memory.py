@@ -1,6 +1,7 @@
 """Peak memory and time of a build: as samples grow, and for a random-weight model of 4 billion parameters."""
 
 import argparse
+import resource
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,13 @@ def save_random(model: transformers.PreTrainedModel, folder: Path) -> None:
     for at, weight in enumerate(model.parameters()):
         weight.data.copy_(noise[at : at + weight.numel()].view_as(weight) + (weight.ndim == 1))
     model.save_pretrained(folder)
+
+
+def timed_build(*arguments: str | Path) -> None:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "olivepress", "build", *arguments], check=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    print(f"build: {time.perf_counter() - start:.0f} s, peak {peak:.1f} GB with mapped files")
 
 
 def random_checkpoint(layers: int) -> Path:

@@ -1,9 +1,7 @@
 """Ministral-3-3B at full size, with random weights: the build's time and memory, and the bundle's speed."""
 
 import argparse
-import resource
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,7 +14,7 @@ import olivepress
 from olivepress.methods.vision.pictures import picture
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from memory import save_random
+from memory import save_random, timed_build
 
 from tiny_ministral import FULL, ministral_config, save_processors
 
@@ -36,11 +34,7 @@ def build(checkpoint: Path, bundle: Path) -> None:
         save_random(model, checkpoint)
         save_processors(checkpoint, config)
         del model
-    start = time.perf_counter()
-    command = ["build", "ministral", "--model", checkpoint, "--effort", "quick", "--output", bundle]
-    subprocess.run([sys.executable, "-m", "olivepress", *command], check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
-    print(f"build: {time.perf_counter() - start:.0f} s, peak {peak:.1f} GB with mapped files")
+    timed_build("ministral", "--model", checkpoint, "--effort", "quick", "--output", bundle)
 
 
 def time_replies(bundle: Path, size: tuple[int, int]) -> None:

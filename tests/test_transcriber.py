@@ -21,10 +21,10 @@ def speak(path, words):
 
 
 class Scripted:
-    context, batch_size = 448, 3
+    batch_size = 3
 
     def __init__(self, script=lambda words, timed: timed, multilingual=True):
-        self.script, self.tokens = script, WhisperTokens(SPECIAL, SIZE, {"is_multilingual": multilingual})
+        self.script, self.tokens = script, WhisperTokens(SPECIAL, SIZE, {"is_multilingual": multilingual}, 448)
 
     def text(self, tokens):
         return "".join(f" {token}" for token in tokens)

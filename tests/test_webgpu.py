@@ -4,8 +4,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import olivepress
+from conftest import copy_recipe
 from olivepress import CheckFailed
 from tiny import save_checkpoint
+from tiny_qwen3_asr import save_qwen
 
 pytestmark = pytest.mark.webgpu
 
@@ -35,6 +37,14 @@ def test_ministral_runs_in_float16(vision_recipe, random_ministral, tmp_path):
     made = olivepress.build(vision_recipe, "webgpu", model=random_ministral, output=tmp_path / "out")
     ran = {check.name for check in made.manifest.checks if check.provider == "webgpu"}
     assert ran >= {"float16 arithmetic", "float16 arithmetic, vision features"}
+
+
+def test_qwen3_asr_runs_in_float16(tmp_path):
+    recipe, model = copy_recipe(tmp_path / "recipe", "qwen3_asr"), save_qwen(tmp_path / "model")
+    made = olivepress.build(recipe, "webgpu", model=model, output=tmp_path / "out")
+    assert "float16 arithmetic, fidelity" in {
+        check.name for check in made.manifest.checks if check.provider == "webgpu"
+    }
 
 
 def _short_text(folder):

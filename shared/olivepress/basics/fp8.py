@@ -1,11 +1,10 @@
-"""Widen a checkpoint whose weights are FP8 with one scale each, so that nothing else has to know about FP8."""
+"""Widen a checkpoint whose weights are FP8 with one scale each."""
 
 from pathlib import Path
 
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import cache_root, copy_plain, key_of, read_json, remembered_digest, write_json, writing_to
+from olivepress.basics.files import read_json, write_json
 from olivepress.basics.progress import track
-from olivepress.basics.staging import exclusive, recover, staged
 
 _SHARD_BYTES = 1e9
 
@@ -16,26 +15,7 @@ def is_fp8(checkpoint: Path) -> bool:
     return config.get("model_type") == "mistral3" and method == "fp8"
 
 
-def widened(checkpoint: Path) -> Path:
-    """A float checkpoint as it is, or else a copy in the cache."""
-    if not is_fp8(checkpoint):
-        return checkpoint
-    shards = sorted(checkpoint.glob("model*.safetensors"))
-    settings = [path for path in sorted(checkpoint.iterdir()) if path.suffix in (".json", ".jinja")]
-    folder = cache_root() / "work" / f"fp8-{key_of(list(map(remembered_digest, shards + settings)))}"
-    with exclusive(folder), writing_to(folder):
-        recover(folder)
-        if not folder.exists():
-            with staged(folder) as stage:
-                for path in settings:
-                    if not path.name.endswith(".index.json"):
-                        copy_plain(path, stage / path.name)
-                _write(shards, stage)
-        folder.touch()
-    return folder
-
-
-def _write(shards: list[Path], folder: Path) -> None:
+def write(shards: list[Path], folder: Path) -> None:
     import torch
     from safetensors import safe_open
     from safetensors.torch import save_file

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 FILE = "genai_config.json"
 AUDIO_PROCESSOR, GENERATION = "audio_processor_config.json", "generation_config.json"
 IMAGE_PROCESSOR = "processor_config.json"
+# GenAI has no type for Qwen3-ASR, and this one has the same three graphs.
+QWEN3_ASR = "lfm2_audio"
 Config = dict[str, Any]
 _LONGEST_DEFAULT, _SHORTEST_DEFAULT = 4096, 1024
 _CACHE_BYTES = 512 * 2**20
@@ -35,9 +37,13 @@ def write(bundle: Path, config: Config) -> None:
     write_json(bundle / FILE, config)
 
 
+def model_type(bundle: Path) -> str:
+    return str(read(bundle)["model"].get("type"))
+
+
 def task_of(bundle: Path) -> Literal["text", "speech", "vision"]:
-    model = read(bundle)["model"]
-    return "speech" if model.get("type") == "whisper" else "vision" if model.get("type") == "mistral3" else "text"
+    kind = model_type(bundle)
+    return "speech" if kind in ("whisper", QWEN3_ASR) else "vision" if kind == "mistral3" else "text"
 
 
 def is_speech(bundle: Path) -> bool:

@@ -25,6 +25,10 @@ def save(tokenizer: Any, folder: Path) -> None:
         write_json(folder / MODEL, model)
 
 
+def added_tokens(bundle: Path) -> dict[str, int]:
+    return {token["content"]: token["id"] for token in read_json(bundle / MODEL)["added_tokens"]}
+
+
 def has_chat_template(bundle: Path) -> bool:
     return (bundle / TEMPLATE).exists() or bool(read_json(bundle / CONFIG).get("chat_template"))
 

@@ -7,9 +7,9 @@ import transformers
 
 from olivepress.basics.files import write_json
 from olivepress.bundle import genai_config
+from olivepress.graph.decoder import PAST, PRESENT
 from olivepress.graph.embeddings import IMAGE_INPUT
 from olivepress.graph.io import GRAPH_FILE
-from olivepress.graph.ministral.decoder import PAST, PRESENT
 
 PARTS = ("decoder", "vision", "embedding")
 # GenAI refuses an image with a longer ratio of sides.
@@ -34,7 +34,7 @@ def longest_side(checkpoint: Path, config: Any) -> int:
     return int(pixels * 1.5 / config.vision_config.patch_size)
 
 
-def decoder_config(text: Any) -> genai_config.Config:
+def decoder_config(text: Any, model_type: str) -> genai_config.Config:
     """For the decoder alone. `text` is transformers' text config."""
 
     def caches(role: str, pattern: str) -> dict[str, str]:
@@ -49,7 +49,7 @@ def decoder_config(text: Any) -> genai_config.Config:
         "outputs": {"logits": "logits", **caches("present", PRESENT)},
     }
     model = {"context_length": text.max_position_embeddings, "vocab_size": text.vocab_size, "decoder": decoder}
-    return {"model": {"type": "mistral3", **model}, "search": {"past_present_share_buffer": True}}
+    return {"model": {"type": model_type, **model}, "search": {"past_present_share_buffer": True}}
 
 
 def add_images(folder: Path, checkpoint: Path) -> None:

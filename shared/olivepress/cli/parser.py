@@ -59,6 +59,7 @@ def parser() -> argparse.ArgumentParser:
     add("--image", nargs="+", action="extend", metavar="FILE", help="show these with the first prompt")
     add("--audio", nargs="+", action="extend", metavar="FILE", help="transcribe these")
     add("--language", metavar="CODE", help="such as en or de; default: detected for each file")
+    add("--context", metavar="TEXT", help="for Qwen3-ASR: names and terms that the audio may hold")
     add("--translate", action="store_true", default=None, help="into English")
     add("--timestamps", action="store_true", default=None, help="time each phrase")
     add("--format", type=str.lower, choices=["text", "json", "srt", "vtt"], help="default: text")

@@ -11,7 +11,7 @@ from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import say
 
 _TEXT_FLAGS = ("prompt", "image", "system", "max_new_tokens", "temperature", "seed")
-_SPEECH_FLAGS = ("language", "translate", "timestamps", "format", "output_dir", "batch_size")
+_SPEECH_FLAGS = ("language", "context", "translate", "timestamps", "format", "output_dir", "batch_size")
 
 
 def _print_json(result: Any) -> None:

@@ -40,13 +40,13 @@ def bench(
 
 def _timer(bundle: Path, loaded: Any) -> Callable[[], dict[str, float]]:
     from olivepress.methods.speech import HELD_OUT
-    from olivepress.runtime.speech import SpeechModel
+    from olivepress.runtime.listeners import open_listener
     from olivepress.runtime.text import TextModel
     from olivepress.runtime.transcriber import Transcriber
 
     if not genai_config.is_speech(bundle):
         text, names = TextModel(bundle, loaded), ("prefill_tokens_per_second", "decode_tokens_per_second")
         return lambda: dict(zip(names, text.token_rates(), strict=True))
-    transcriber = Transcriber(SpeechModel(bundle, loaded), batch_size=1)
+    transcriber = Transcriber(open_listener(bundle, loaded), batch_size=1)
     clips = [clip.audio for clip in read_clips(HELD_OUT)]
     return lambda: {"audio_seconds_per_second": transcriber.timed(clips, ["en"] * len(clips))[1]}

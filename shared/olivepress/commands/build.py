@@ -8,7 +8,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import Device, device_named
 from olivepress.basics.errors import UsageError
 from olivepress.basics.files import cache_root, file_digest, key_of, overlap, read_json, remembered_digest, writing_to
-from olivepress.basics.fp8 import widened
+from olivepress.basics.layouts import readable
 from olivepress.basics.progress import logged, say
 from olivepress.basics.source import Source, find_source
 from olivepress.basics.staging import exclusive, recover, staged
@@ -137,15 +137,15 @@ def _make(request: _Request, bundle: Path) -> Manifest:
     from olivepress.bundle import report
     from olivepress.workflow import runner, tasks
 
-    plan, steps = request.plan, tasks.STEPS[request.plan.task]
+    plan = request.plan
     for config in plan.configs:
         runner.validate(config)
     description = request.source.describe()
     _require_model_type(request.recipe, read_json(description / "config.json").get("model_type"))
-    steps.require(description)
+    tasks.REQUIREMENTS[plan.exporter](description)
     if request.source.folder is None:
         say("Fetching the weights")
-    checkpoint = widened(request.source.fetch())
+    checkpoint = readable(request.source.fetch())
 
     with staged(bundle) as stage:
         if request.reused:
@@ -156,7 +156,7 @@ def _make(request: _Request, bundle: Path) -> Manifest:
             with runner.run_plan(plan, checkpoint, request.cache_key) as (folders, notes), writing_to(bundle):
                 tasks.gather(plan, folders, checkpoint, stage)
             checks = [Check(**check) for step in notes.values() for check in step.pop("checks", [])]
-        verdict = steps.verify(stage, checkpoint, request.max_kl)
+        verdict = tasks.VERIFIERS[plan.task](stage, checkpoint, request.max_kl)
         checks += [*verdict.checks, *_size_checks(plan, verdict.figures)]
         require(checks, "The new bundle was discarded, because it")
         made = Manifest(

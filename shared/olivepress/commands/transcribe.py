@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics.errors import UsageError, nearest
-from olivepress.basics.progress import logged
+from olivepress.basics.progress import logged, say
 from olivepress.bundle import genai_config
 from olivepress.runtime.transcripts import FORMATS, Transcript, as_timed_text
 
@@ -19,18 +19,21 @@ def transcripts(
     batch_size: int | None = None,
     provider: str | None = None,
     threads: int | None = None,
+    context: str | None = None,
 ) -> Iterator[Transcript]:
     """Yields each file's transcript as it is finished, in the order given."""
     from olivepress.runtime import providers
-    from olivepress.runtime.speech import SpeechModel
+    from olivepress.runtime.listeners import open_listener
     from olivepress.runtime.transcriber import Transcriber
 
     if not genai_config.is_speech(Path(bundle)):
         raise UsageError(f"{bundle} is a text model, so it takes no audio.")
     if batch_size is not None and batch_size < 1:
         raise UsageError("batch_size must be at least 1.")
+    if (batch_size or 1) > 1 and genai_config.model_type(Path(bundle)) == genai_config.QWEN3_ASR:
+        raise UsageError("GenAI runs Qwen3-ASR on one window at a time, so batch_size must be 1.")
     with logged("run"):
-        model = SpeechModel(Path(bundle), providers.load_best(Path(bundle), provider, threads))
+        model = open_listener(Path(bundle), providers.load_best(Path(bundle), provider, threads), context)
     transcriber = Transcriber(model, translate, timestamps, batch_size)
     return transcriber.transcribe(list(map(Path, audio)), [language] * len(audio))
 
@@ -59,6 +62,8 @@ def write_transcripts(
     targets = [] if output_dir is None else _targets(audio, Path(output_dir), "txt" if format == "text" else format)
     for at, transcript in enumerate(transcripts(bundle, *audio, timestamps=timestamps or is_subtitles, **options)):
         text = render(transcript)
+        if format != "json" and transcript.language and not options.get("language"):
+            say(f"{transcript.audio}: language {transcript.language}")
         if targets:
             targets[at].parent.mkdir(parents=True, exist_ok=True)
             targets[at].write_text(text, encoding="utf-8")

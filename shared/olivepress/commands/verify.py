@@ -4,7 +4,7 @@ from pathlib import Path
 
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.errors import OlivepressError, UsageError
-from olivepress.basics.fp8 import widened
+from olivepress.basics.layouts import readable
 from olivepress.basics.progress import logged
 from olivepress.basics.source import Source, find_source
 from olivepress.bundle import genai_config, manifest
@@ -24,7 +24,7 @@ def verify(
 ) -> Verdict:
     """Every check with its outcome; see `passed`. `model` names the source where the bundle does not."""
     from olivepress.bundle import contents
-    from olivepress.workflow.tasks import STEPS
+    from olivepress.workflow.tasks import VERIFIERS
 
     folder, task = Path(bundle), genai_config.task_of(Path(bundle))
     given = None if samples is None else READERS[task](Path(samples))
@@ -36,7 +36,7 @@ def verify(
         except OlivepressError as error:
             return Verdict([Check("files", False, str(error))])
         limit = max_kl if max_kl is not None else recorded.max_kl if recorded else DEFAULT_MAX_KL
-        verdict = STEPS[task].verify(folder, widened(source.fetch()), limit, given, provider)
+        verdict = VERIFIERS[task](folder, readable(source.fetch()), limit, given, provider)
     changed = manifest.changed_files(folder, recorded) if recorded else []
     detail = f"changed since the build: {', '.join(changed)}" if changed else "all graphs and weights are whole"
     verdict.checks.insert(0, Check("files", not changed, detail))

@@ -54,6 +54,12 @@ def tidy(model: ir.Model) -> None:
     model.graph.name = "main"
 
 
+def save_in_place(model: ir.Model, path: Path) -> None:
+    """Beside the graph that it was cut from, whose weight file it goes on reading."""
+    tidy(model)
+    ir.save(model, path)
+
+
 def save(model: ir.Model, path: Path) -> None:
     tidy(model)
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=256)

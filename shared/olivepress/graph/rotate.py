@@ -113,7 +113,7 @@ def _find_stream(start: ir.Value) -> _Stream | None:
         producer = value.producer()
         if producer is None:
             stream.written[value] = None
-        elif edit.is_linear(producer) or producer.op_type == "Gather":
+        elif edit.is_linear(producer) or (producer.op_type == "Gather" and not _stream_values(producer)):
             weight = operand(producer, int(producer.op_type == "MatMul"))
             if not (weight.is_initializer() and edit.sole_consumer(weight)):
                 return None
@@ -141,6 +141,8 @@ def _stream_values(node: ir.Node) -> list[ir.Value]:
     """The inputs and outputs that turn together when this node is in the stream; none if it cannot be."""
     if node.op_type == "Add":
         return [operand(node, 0), operand(node, 1), node.outputs[0]]
+    if node.op_type == "Gather" and edit.attributes(node).get("axis") == 1 and not edit.is_constant(node.inputs[0]):
+        return [operand(node, 0), node.outputs[0]]
     if node.op_type == "Where":
         return [operand(node, 1), operand(node, 2), node.outputs[0]]
     if node.op_type == "Mul" and edit.is_constant(node.inputs[1]) and edit.tensor_of(operand(node, 1)).size == 1:
@@ -169,7 +171,7 @@ def _fold_norm(norm: ir.Node, rotation: np.ndarray) -> None:
 
 def _filled(norm: ir.Node, number: int, width: int) -> ir.Value:
     """One vector shared by all norms."""
-    build, name = Builder(norm), f"norm.all_{number}"
+    build, name = Builder(norm), f"norm.{width}_of_{number}"
     return build.graph.initializers.get(name) or build.constant(np.full(width, number, np.float32), name)
 
 

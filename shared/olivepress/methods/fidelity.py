@@ -86,6 +86,19 @@ def kl_check(name: str, found: Distance, max_kl: float, provider: str) -> Check:
     return Check(name, bool(kl <= max_kl), detail, provider)
 
 
+def parity_or_kl_check(found: Distance, max_kl: float | None, provider: str) -> Check:
+    if max_kl is None:
+        return parity_check("export parity", found, provider)
+    return kl_check("fidelity", found, max_kl, provider)
+
+
+def decoding_check(read: str, words: str) -> Check:
+    """For a transcript, once the prompt's ids are known to match."""
+    if read.split() != words.split() and "\ufffd" not in words:
+        return Check("tokens", False, f"GenAI decodes {words[:80]!r} as {read[:80]!r}")
+    return Check("tokens", True, "GenAI encodes the prompt and decodes a transcript as transformers does")
+
+
 def key_checks(model: TextModel, expected: Expectations) -> list[Check]:
     """Attention keys show which layer goes wrong, and whether it goes wrong with position.
 

@@ -16,7 +16,11 @@ from olivepress.basics.samples import Sample
 
 # A larger model stays in the checkpoint's own type, and each weight is widened only while it is used.
 _FLOAT32_PARAMETERS = 1_000_000_000
-_CLASSES = {"whisper": "WhisperForConditionalGeneration", "mistral3": "Mistral3ForConditionalGeneration"}
+_CLASSES = {
+    "whisper": "WhisperForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "qwen3_asr": "Qwen3ASRForConditionalGeneration",
+}
 
 
 def load_tokenizer(checkpoint: Path) -> Any:

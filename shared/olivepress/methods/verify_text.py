@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from olivepress.basics import memory
-from olivepress.basics.checks import Verdict
-from olivepress.basics.devices import CPU, device_named
+from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.progress import say
 from olivepress.basics.samples import Sample
 from olivepress.bundle import contents
@@ -29,14 +29,14 @@ def verify_text(
     expected, replies = record_logits(checkpoint, samples), behaviour.source_replies(checkpoint, tokenizer, stops)
 
     memory.release()
-    checks = []
-    loaded = providers.load_on(bundle, device_named(provider)) if provider else providers.load_on_gpu(bundle)
-    if loaded is not None and provider is None and providers.is_software(loaded):
+
+    def briefly(loaded: Any) -> list[Check]:
         slow = TextModel(bundle, loaded)
         found = fidelity.distance(slow, expected.early, "Checking float16 on WebGPU", _TOKENS_IN_SOFTWARE)
-        checks.append(fidelity.kl_check("float16 arithmetic", found, max_kl, slow.provider))
-        loaded = None
-    model = TextModel(bundle, loaded or providers.load_on(bundle, CPU))
+        return [fidelity.kl_check("float16 arithmetic", found, max_kl, slow.provider)]
+
+    loaded, checks = providers.load_for_checks(bundle, provider, briefly)
+    model = TextModel(bundle, loaded)
 
     checks += [behaviour.token_check(model, tokenizer), behaviour.stop_token_check(model, stops, tokenizer)]
     early = fidelity.distance(model, expected.early, "Comparing logits")

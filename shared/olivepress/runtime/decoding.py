@@ -1,6 +1,5 @@
-"""Greedy decoding of a batch of windows, by Whisper's rules."""
+"""Greedy decoding of a batch of windows."""
 
-import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -9,19 +8,43 @@ import numpy as np
 
 from olivepress.basics.errors import OlivepressError
 from olivepress.runtime.audio import Window
-from olivepress.runtime.whisper_tokens import WhisperTokens
 
 # Whisper's own thresholds for a window without speech.
-_NO_SPEECH, _UNSURE = 0.6, -1.0
+NO_SPEECH, _UNSURE = 0.6, -1.0
 _LOOP_TOKENS, _LOOP_REPEATS = 24, 3
+
+
+class Rules(Protocol):
+    """How one kind of model is prompted, and what it may write."""
+
+    end: int
+    """Words have lower ids than this."""
+    idle: int
+    """What a finished row of a batch goes on with."""
+    first_timestamp: int
+    can_translate: bool
+
+    def language_code(self, given: str | None) -> str | None: ...
+
+    def longest(self, attempt: "Attempt") -> int:
+        """In tokens, from the start of the attempt's prompt."""
+
+    def begin(self, attempt: "Attempt", logits: np.ndarray) -> None:
+        """Set its prompt, whose first token the model has already read."""
+
+    def restrict(self, logits: np.ndarray, written: Sequence[int], timestamps: bool) -> None:
+        """Rule out, in place, what cannot follow `written`."""
+
+    def finish(self, attempt: "Attempt") -> None: ...
 
 
 class Listener(Protocol):
     """A bundle, or its source."""
 
-    tokens: WhisperTokens
-    context: int
     batch_size: int
+
+    @property
+    def tokens(self) -> Rules: ...
 
     def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]: ...
 
@@ -33,6 +56,9 @@ class Language:
     """Shared by the windows of a file. Unless it is given, the first window with speech decides."""
 
     code: str | None = None
+
+    def __post_init__(self) -> None:
+        self.given = self.code
 
 
 @dataclass
@@ -51,7 +77,7 @@ class Attempt:
 
     @property
     def has_speech(self) -> bool:
-        return self.no_speech < _NO_SPEECH or self.log_probability / (len(self.written) + 1) > _UNSURE
+        return self.no_speech < NO_SPEECH or self.log_probability / (len(self.written) + 1) > _UNSURE
 
 
 def decode(model: Listener, attempts: Sequence[Attempt]) -> None:
@@ -61,43 +87,36 @@ def decode(model: Listener, attempts: Sequence[Attempt]) -> None:
     if not np.isfinite(logits).all():
         raise OlivepressError("The model's logits are infinite or NaN; does float16 overflow?")
     for attempt, row in sorted(zip(attempts, logits, strict=True), key=lambda pair: pair[0].window.start):
-        _begin(attempt, row, tokens)
-    for position in range(1, model.context):
+        tokens.begin(attempt, row)
+    longest = max(map(tokens.longest, attempts))
+    for position in range(1, longest):
         chosen = [_choose(attempt, row, position, tokens) for attempt, row in zip(attempts, logits, strict=True)]
-        if all(attempt.ended_by for attempt in attempts) or position == model.context - 1:
+        if all(attempt.ended_by for attempt in attempts) or position == longest - 1:
             break
         logits = steps.send(chosen)
     for attempt in attempts:
         attempt.ended_by = attempt.ended_by or "length"
+        tokens.finish(attempt)
 
 
-def _log_probability(logits: np.ndarray, token: int) -> float:
+def log_probability(logits: np.ndarray, token: int) -> float:
     return float(logits[token] - logits.max() - np.log(np.exp(logits - logits.max()).sum()))
 
 
-def _begin(attempt: Attempt, logits: np.ndarray, tokens: WhisperTokens) -> None:
-    attempt.no_speech = math.exp(_log_probability(logits, tokens.no_speech))
-    code = attempt.language.code or max(tokens.languages, key=lambda code: logits[tokens.languages[code]])
-    if attempt.no_speech < _NO_SPEECH:
-        attempt.language.code = code
-    attempt.prompt = tokens.prompt(code, attempt.translate, attempt.timestamps)
-
-
-def _choose(attempt: Attempt, logits: np.ndarray, position: int, tokens: WhisperTokens) -> int:
+def _choose(attempt: Attempt, logits: np.ndarray, position: int, tokens: Rules) -> int:
     if position < len(attempt.prompt):
         return attempt.prompt[position]
     if not attempt.ended_by:
         tokens.restrict(logits, attempt.written, attempt.timestamps)
         token = int(logits.argmax())
-        if attempt.no_speech >= _NO_SPEECH:
-            attempt.log_probability += _log_probability(logits, token)
+        if attempt.no_speech >= NO_SPEECH:
+            attempt.log_probability += log_probability(logits, token)
         if token != tokens.end:
             attempt.written.append(token)
             _stop_loop(attempt, tokens.end)
             return token
         attempt.ended_by = "end token"
-    # A finished row idles on a token that GenAI does not take for padding.
-    return tokens.no_timestamps
+    return tokens.idle
 
 
 def _stop_loop(attempt: Attempt, end: int) -> None:

@@ -5,12 +5,14 @@ import importlib.util
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnxruntime_genai as og
 import psutil
 
+from olivepress.basics.checks import Check
 from olivepress.basics.devices import CPU, CUDA, WEBGPU, Device, device_named
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.bundle import genai_config
@@ -92,6 +94,13 @@ def load_best(bundle: Path, provider: str | None, threads: int | None) -> og.Mod
     return load_on_gpu(bundle, threads) or load_on(bundle, CPU, threads)
 
 
-def is_software(model: og.Model) -> bool:
-    """A software adapter writes about a token a second: enough to expose float16, too slow for more."""
-    return model.device_type == "WebGPU" and os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1"
+def load_for_checks(
+    bundle: Path, provider: str | None, briefly: Callable[[og.Model], list[Check]]
+) -> tuple[og.Model, list[Check]]:
+    """A software adapter writes about a token a second, so it runs only `briefly`, and the CPU does the rest."""
+    model = load_best(bundle, provider, None)
+    if provider or model.device_type != "WebGPU" or os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") != "1":
+        return model, []
+    checks = briefly(model)
+    del model
+    return load_on(bundle, CPU), checks

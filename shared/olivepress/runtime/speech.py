@@ -23,10 +23,12 @@ class SpeechModel:
         self.provider: str = model.device_type.lower()
         self.context: int = self.config["context_length"]
         self.processor = model.create_multimodal_processor()
-        special = {token["content"]: token["id"] for token in read_json(bundle / tokenizer.MODEL)["added_tokens"]}
         settings = bundle / genai_config.GENERATION
         self.tokens = WhisperTokens(
-            special, self.config["vocab_size"], read_json(settings) if settings.exists() else {}
+            tokenizer.added_tokens(bundle),
+            self.config["vocab_size"],
+            read_json(settings) if settings.exists() else {},
+            self.context,
         )
         decoder = self.config["decoder"]
         cache_bytes = 2 * 1500 * 4 * decoder["hidden_size"] * decoder["num_hidden_layers"]

@@ -37,8 +37,8 @@ class Transcriber:
 
     def transcribe(self, paths: Sequence[Path], languages: Sequence[str | None]) -> Iterator[Transcript]:
         """In the order given. Every file is opened before the first is transcribed."""
-        if self.translate and not self.model.tokens.is_multilingual:
-            raise UsageError("This model knows only English, so it cannot translate.")
+        if self.translate and not self.model.tokens.can_translate:
+            raise UsageError("This model cannot translate: only a multilingual Whisper can.")
         files = [
             _File(Transcript(str(path)), Language(self.model.tokens.language_code(language)))
             for path, language in zip(paths, languages, strict=True)

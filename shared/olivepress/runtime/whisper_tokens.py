@@ -1,5 +1,6 @@
 """Whisper's special tokens, and which tokens may follow which."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
+from olivepress.runtime.decoding import NO_SPEECH, Attempt, log_probability
 
 SECONDS_PER_TIMESTAMP = 0.02
 _SMALLEST_MULTILINGUAL = 51865
 
 
 class WhisperTokens:
-    def __init__(self, special: Mapping[str, int], vocabulary_size: int, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, special: Mapping[str, int], vocabulary_size: int, settings: Mapping[str, Any], context: int
+    ) -> None:
         """`special` has the tokenizer's added tokens, and `settings` the keys of generation_config.json."""
         try:
             self.start, self.end, self.transcribe, self.translate, self.no_timestamps = (
@@ -23,7 +27,11 @@ class WhisperTokens:
         except KeyError as error:
             raise OlivepressError(f"The tokenizer is not Whisper's: it has no {error.args[0]}.") from None
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
-        self.is_multilingual = bool(settings.get("is_multilingual", vocabulary_size >= _SMALLEST_MULTILINGUAL))
+        # A token that GenAI does not take for padding.
+        self.idle, self._context = self.no_timestamps, context
+        self.can_translate = self.is_multilingual = bool(
+            settings.get("is_multilingual", vocabulary_size >= _SMALLEST_MULTILINGUAL)
+        )
         self.languages = {name[2:-2]: token for name, token in special.items() if self.start < token < self.translate}
         self._suppressed, self._never_first = (
             [token for token in settings.get(key) or [] if 0 <= token < vocabulary_size]
@@ -51,8 +59,20 @@ class WhisperTokens:
         task = [self.languages[language], self.translate if translate else self.transcribe]
         return [self.start, *task * self.is_multilingual, *[self.no_timestamps] * (not timestamps)]
 
+    def longest(self, attempt: Attempt) -> int:
+        return self._context
+
+    def begin(self, attempt: Attempt, logits: np.ndarray) -> None:
+        attempt.no_speech = math.exp(log_probability(logits, self.no_speech))
+        code = attempt.language.code or max(self.languages, key=lambda code: logits[self.languages[code]])
+        if attempt.no_speech < NO_SPEECH:
+            attempt.language.code = code
+        attempt.prompt = self.prompt(code, attempt.translate, attempt.timestamps)
+
+    def finish(self, attempt: Attempt) -> None:
+        """The language was known from the start."""
+
     def restrict(self, logits: np.ndarray, written: Sequence[int], timestamps: bool) -> None:
-        """Rule out, in place, what cannot follow `written`."""
         first = self.first_timestamp
         logits[self._suppressed] = logits[self.end + 1 : first] = -np.inf
         if not written:

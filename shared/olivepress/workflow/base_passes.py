@@ -11,8 +11,9 @@ from olive.passes import Pass
 from olive.passes.pass_config import PassConfigParam
 from pydantic import BaseModel, ConfigDict
 
+from olivepress.basics.devices import Device, device_with_provider
 from olivepress.basics.files import empty_folder
-from olivepress.basics.fp8 import widened
+from olivepress.basics.layouts import readable
 from olivepress.basics.source import find_source
 from olivepress.bundle import genai_config
 from olivepress.graph import io
@@ -30,6 +31,15 @@ class FolderPass(Pass):
 
     Options: ClassVar[type[BaseModel]] = NoOptions
     graphs: ClassVar[tuple[str, ...]] = (Path(io.GRAPH_FILE).stem,)
+    depends_on_device: ClassVar[bool] = False
+
+    @classmethod
+    def is_accelerator_agnostic(cls, accelerator_spec: AcceleratorSpec) -> bool:
+        return not cls.depends_on_device
+
+    @property
+    def device(self) -> Device:
+        return device_with_provider(self.accelerator_spec.execution_provider)
 
     @classmethod
     def _default_config(cls, accelerator_spec: AcceleratorSpec) -> dict[str, PassConfigParam]:
@@ -42,7 +52,7 @@ class FolderPass(Pass):
         options = self.Options(**config.model_dump(exclude_none=True))
         folder, before = empty_folder(Path(output_model_path)), model.model_attributes or {}
         is_graph = isinstance(model, ONNXModelHandler)
-        checkpoint = Path(before.get("checkpoint", "")) if is_graph else widened(find_source(model.model_path).fetch())
+        checkpoint = Path(before.get("checkpoint", "")) if is_graph else readable(find_source(model.model_path).fetch())
         notes = self.write(model, checkpoint, folder, options)
         # Olive carries along what the earlier passes wrote, unless this one wrote it again.
         written = [path for path in sorted(folder.iterdir()) if ".onnx" not in path.suffixes]
@@ -60,11 +70,14 @@ class FolderPass(Pass):
     def write(self, model: Any, checkpoint: Path, folder: Path, options: Any) -> Notes | None: ...
 
 
+def graph_of(model: Any) -> Path:
+    upstream.break_hard_links(Path(model.model_path).parent)
+    return Path(model.model_path)
+
+
 class GraphPass(FolderPass):
     def write(self, model: Any, checkpoint: Path, folder: Path, options: Any) -> Notes | None:
-        path = Path(model.model_path)
-        upstream.break_hard_links(path.parent)
-        loaded = io.load(path)
+        loaded = io.load(path := graph_of(model))
         notes = self.edit(loaded.graph, Files(path, checkpoint, folder), options)
         io.save(loaded, folder / io.GRAPH_FILE)
         return notes
@@ -82,8 +95,14 @@ class Files:
         return genai_config.read(self.graph.parent)
 
     @property
+    def _model(self) -> genai_config.Config:
+        return self.config["model"] if self.graph.with_name(genai_config.FILE).exists() else {}
+
+    @property
     def head_size(self) -> int:
         """0 for a graph that is no decoder."""
-        return (
-            int(self.config["model"]["decoder"]["head_size"]) if self.graph.with_name(genai_config.FILE).exists() else 0
-        )
+        return int(self._model.get("decoder", {}).get("head_size", 0))
+
+    @property
+    def context(self) -> int:
+        return int(self._model.get("context_length", 0))

@@ -1,18 +1,15 @@
 """Export the three graphs of a Mistral 3 model in float32, and prove them against PyTorch."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import torch
 import transformers
-from safetensors import safe_open
 
 from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU
@@ -21,8 +18,7 @@ from olivepress.basics.files import read_json
 from olivepress.basics.fp8 import is_fp8
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config, vision_files
-from olivepress.graph import io
-from olivepress.graph.ministral import decoder
+from olivepress.graph import decoder, io
 from olivepress.graph.ministral.patch_positions import free_patch_positions
 from olivepress.methods import fidelity, reference
 from olivepress.methods.expectations import record_logits
@@ -33,6 +29,7 @@ from olivepress.runtime import providers
 from olivepress.runtime.text import TextModel
 from olivepress.workflow import upstream
 from olivepress.workflow.export import SHORT_POSITIONS, describe_tokens
+from olivepress.workflow.weights import lazy_weights
 
 # A larger decoder is checked by its first layers and its head: whole, in float32, it would not fit in memory.
 _MOST_LAYERS_CHECKED, _LAYERS_CHECKED = 4, 2
@@ -58,27 +55,11 @@ def _config(checkpoint: Path) -> Any:
     return transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
 
 
-def _weights(checkpoint: Path) -> dict[str, Callable[[], torch.Tensor]]:
-    """By their names inside the decoder, the vision tower or the projector. Each read maps the file afresh."""
-    found: dict[str, Callable[[], torch.Tensor]] = {}
-    for shard in checkpoint.glob("model*.safetensors"):
-        for name in safe_open(shard, "pt").keys():  # noqa: SIM118
-            short = name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
-            found[short] = partial(_read, shard, name)
-    if "embed_tokens.weight" not in found:
-        raise OlivepressError("The checkpoint has no token table in model*.safetensors.")
-    return {"lm_head.weight": found["embed_tokens.weight"]} | found
-
-
-def _read(shard: Path, name: str) -> torch.Tensor:
-    return safe_open(shard, "pt").get_tensor(name).to(torch.float32, copy=True)
-
-
 def write_settings(checkpoint: Path, folder: Path, layers: int | None = None) -> None:
     """Those of the decoder alone."""
     text = _config(checkpoint).text_config
     text.num_hidden_layers = layers or text.num_hidden_layers
-    genai_config.write(folder, vision_files.decoder_config(text))
+    genai_config.write(folder, vision_files.decoder_config(text, "mistral3"))
     describe_tokens(checkpoint, folder, text)
 
 
@@ -117,12 +98,7 @@ def _decoder(checkpoint: Path, layers: int) -> ir.Model:
     text.num_hidden_layers = layers
     rotary = transformers.models.ministral3.modeling_ministral3.Ministral3RotaryEmbedding(text)
     rope = decoder.Rope(rotary.inv_freq.numpy(), float(rotary.attention_scaling))
-    weights = {name: partial(_as_array, read) for name, read in _weights(checkpoint).items()}
-    return decoder.assemble(text, rope, config.image_token_id, weights)
-
-
-def _as_array(read: Callable[[], torch.Tensor]) -> np.ndarray:
-    return read().numpy()
+    return decoder.assemble(text, rope, config.image_token_id, lazy_weights(checkpoint))
 
 
 @contextmanager
@@ -145,7 +121,7 @@ def export_vision(checkpoint: Path, folder: Path) -> list[Check]:
     """Writes vision.onnx and embedding.onnx."""
     say("Exporting the vision and embedding graphs with mobius")
     config = _config(checkpoint)
-    tower, weights = config.vision_config, _weights(checkpoint)
+    tower, weights = config.vision_config, lazy_weights(checkpoint)
     for name, model in upstream.export_vision_with_mobius(checkpoint, weights):
         if name == "vision":
             side, base = vision_files.longest_side(checkpoint, config), tower.rope_parameters["rope_theta"]

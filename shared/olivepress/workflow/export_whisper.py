@@ -42,7 +42,7 @@ def export_whisper(checkpoint: Path, folder: Path) -> list[Check]:
     say("Exporting")
     _write(checkpoint, folder)
     # The halves are only for the check, and read the whole graph's weights where they are.
-    halves = write_halves(folder / io.GRAPH_FILE, folder, on_cpu=False, save=_save_in_place)
+    halves = write_halves(folder / io.GRAPH_FILE, folder, on_cpu=False, save=io.save_in_place)
     checks, _ = fidelity.compare(SpeechModel(folder, providers.load_on(folder, CPU)), heard, None)
     require(checks, "The export")
     for half in halves:
@@ -64,11 +64,6 @@ def _write(checkpoint: Path, folder: Path) -> None:
 
 def _widened(weight: torch.Tensor) -> np.ndarray:
     return weight.float().numpy()
-
-
-def _save_in_place(model: ir.Model, path: Path) -> None:
-    io.tidy(model)
-    ir.save(model, path)
 
 
 def write_halves(

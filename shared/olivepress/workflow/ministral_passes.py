@@ -10,7 +10,7 @@ from pydantic import Field
 from olivepress.graph import io
 from olivepress.graph.float16 import convert_to_float16
 from olivepress.graph.ministral.token_table import drop_token_table
-from olivepress.methods.range_feeds import range_feeds
+from olivepress.methods.graph_inputs import range_feeds
 from olivepress.methods.ranges import peak_magnitudes
 from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes
 from olivepress.workflow.export_ministral import export_text, export_vision

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from olive.hardware import AcceleratorSpec
 from pydantic import Field
 
-from olivepress.basics.devices import device_with_provider
 from olivepress.basics.files import remembered_digest
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
@@ -17,22 +15,21 @@ from olivepress.graph import embeddings, io, rotate
 from olivepress.graph.float16 import convert_to_float16
 from olivepress.graph.fuse_projections import fuse_projections
 from olivepress.graph.last_token import keep_last_token
+from olivepress.graph.qwen3_asr import encoder
 from olivepress.graph.rotary_tables import compute_rotary_tables
 from olivepress.graph.whisper import split
 from olivepress.graph.whisper.parts import is_whisper
 from olivepress.methods.any_graph import rewrite, survey
 from olivepress.methods.any_graph.options import GraphOptions
 from olivepress.methods.any_graph.tree import Tree
-from olivepress.methods.quantize.calibration_text import TextCalibration
+from olivepress.methods.graph_inputs import calibration_for, range_feeds
 from olivepress.methods.quantize.options import QuantizeOptions
-from olivepress.methods.quantize.pipeline import Calibration, Job, quantize
-from olivepress.methods.range_feeds import range_feeds
+from olivepress.methods.quantize.pipeline import Job, quantize
 from olivepress.methods.ranges import peak_magnitudes
-from olivepress.methods.speech.calibration import SpeechCalibration
-from olivepress.methods.vision.calibration import ImageCalibration, MixedCalibration
 from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes
 from olivepress.workflow.export import Exporter, export_decoder
 from olivepress.workflow.ministral_passes import DropTokenTable, ExportMinistralDecoder, ExportVisionAndEmbedding
+from olivepress.workflow.qwen3_asr_passes import ExportQwen3Asr, SplitQwen3Asr
 from olivepress.workflow.whisper_passes import ExportWhisper, PrepareWhisper, SplitWhisper, ThinPadding
 
 
@@ -61,6 +58,8 @@ class PrepareDecoder(GraphPass):
         rng = np.random.default_rng(options.seed)
         embeddings.whiten_tied_table(graph, rng)
         rotated = options.rotate and rotate.rotate_residual_stream(graph, rng)
+        if options.rotate and encoder.is_qwen3_asr(graph):
+            rotated &= rotate.rotate_residual_stream(graph, rng, encoder.stream_start(graph), centre=True)
         rotate.rotate_value_heads(graph, rng)
         if options.fuse_projections:
             fuse_projections(graph)
@@ -74,23 +73,14 @@ class QuantizeWeights(GraphPass):
 
     def edit(self, graph: ir.Graph, files: Files, options: QuantizeOptions) -> Notes:
         compute_rotary_tables(graph)
-        calibration = _calibration(graph, files, Path(options.samples) if options.samples else None)
+        samples = Path(options.samples) if options.samples else None
+        calibration = calibration_for(graph, files.checkpoint, samples, files.context)
         job = Job(graph, files.graph, calibration, _resume_folder(files), files.head_size)
         if is_whisper(graph):
             job.reserve = split.added_bytes(
                 *map(files.config["model"]["decoder"].get, ("num_hidden_layers", "hidden_size"))
             )
         return quantize(job, options)
-
-
-def _calibration(graph: ir.Graph, files: Files, samples: Path | None) -> Calibration:
-    inputs = {value.name for value in graph.inputs}
-    if is_whisper(graph):
-        return SpeechCalibration(files.checkpoint, samples)
-    if "pixel_values" in inputs:
-        return ImageCalibration(files.checkpoint, samples)
-    kind = MixedCalibration if embeddings.IMAGE_INPUT in inputs else TextCalibration
-    return kind(files.checkpoint, samples, files.config["model"]["context_length"])
 
 
 def _resume_folder(files: Files) -> Path:
@@ -138,12 +128,10 @@ class ConfigureGenAI(GraphPass):
     class Options(NoOptions):
         max_length: int | None = Field(None, gt=1, description="By default 1024 to 4096, by the size of the cache.")
 
-    @staticmethod
-    def is_accelerator_agnostic(accelerator_spec: AcceleratorSpec) -> bool:
-        return False
+    depends_on_device = True
 
     def edit(self, graph: ir.Graph, files: Files, options: Options) -> None:
-        config, device = files.config, device_with_provider(self.accelerator_spec.execution_provider)
+        config, device = files.config, self.device
         config["model"]["decoder"]["filename"] = io.GRAPH_FILE
         genai_config.fit_decoder(config, graph, device, options.max_length)
         genai_config.write(files.output, config)
@@ -153,5 +141,6 @@ PASSES = (
     *(ExportDecoder, PrepareDecoder, LastTokenLogits, ConfigureGenAI),
     *(ExportWhisper, PrepareWhisper, ThinPadding, SplitWhisper),
     *(ExportMinistralDecoder, ExportVisionAndEmbedding, DropTokenTable),
+    *(ExportQwen3Asr, SplitQwen3Asr),
     *(QuantizeWeights, QuantizeGraph, Float16),
 )

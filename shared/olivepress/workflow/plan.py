@@ -15,6 +15,12 @@ from olivepress.workflow.config import WorkflowConfig, read_config
 
 Task = Literal["text", "speech", "vision"]
 READERS: dict[Task, Any] = {"text": read_samples, "speech": read_clips, "vision": read_questions}
+_TASKS: dict[str, Task] = {
+    "ExportDecoder": "text",
+    "ExportWhisper": "speech",
+    "ExportQwen3Asr": "speech",
+    "ExportMinistralDecoder": "vision",
+}
 
 
 @dataclass
@@ -27,10 +33,12 @@ class Plan:
         return self.configs[-1]
 
     @property
+    def exporter(self) -> str:
+        return next((name for name in _TASKS if self.main.passes_of_type(name)), "ExportDecoder")
+
+    @property
     def task(self) -> Task:
-        if self.main.passes_of_type("ExportWhisper"):
-            return "speech"
-        return "vision" if self.main.passes_of_type("ExportMinistralDecoder") else "text"
+        return _TASKS[self.exporter]
 
     def quantizers(self) -> list[dict[str, Any]]:
         return [step for config in self.configs for step in config.passes_of_type("QuantizeWeights")]

@@ -1,7 +1,6 @@
 """What differs between text, speech and vision-language bundles, from the first check to the last."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from olivepress.basics.checks import Verdict
@@ -13,22 +12,17 @@ from olivepress.graph import io
 from olivepress.methods.speech.verify import verify_speech
 from olivepress.methods.verify_text import verify_text
 from olivepress.methods.vision.verify import verify_vision
-from olivepress.workflow import export, export_ministral, export_whisper
+from olivepress.workflow import export, export_ministral, export_qwen3_asr, export_whisper
 from olivepress.workflow.plan import Plan, Task
 
-
-@dataclass(frozen=True)
-class Steps:
-    require: Callable[[Path], None]
-    """Refuses a checkpoint by its settings."""
-    verify: Callable[..., Verdict]
-
-
-STEPS: dict[Task, Steps] = {
-    "text": Steps(export.require_decoder, verify_text),
-    "speech": Steps(export_whisper.require_whisper, verify_speech),
-    "vision": Steps(export_ministral.require_ministral, verify_vision),
+# By exporter. Each refuses a checkpoint by its settings.
+REQUIREMENTS: dict[str, Callable[[Path], None]] = {
+    "ExportDecoder": export.require_decoder,
+    "ExportWhisper": export_whisper.require_whisper,
+    "ExportQwen3Asr": export_qwen3_asr.require_qwen3_asr,
+    "ExportMinistralDecoder": export_ministral.require_ministral,
 }
+VERIFIERS: dict[Task, Callable[..., Verdict]] = {"text": verify_text, "speech": verify_speech, "vision": verify_vision}
 
 
 def gather(plan: Plan, folders: dict[str, Path], checkpoint: Path, bundle: Path) -> None:

@@ -99,6 +99,7 @@ def _flatten_gemma3_rope(config: Any) -> None:
 def export_vision_with_mobius(checkpoint: Path, weights: Mapping[str, Callable[[], Any]]) -> Iterator[tuple[str, Any]]:
     """Olive's MobiusBuilder pass also writes a float decoder, whatever it is asked for, and loads every weight."""
     import mobius
+    import torch
     from mobius._weight_loading import apply_weights
 
     package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu", load_weights=False)
@@ -106,7 +107,7 @@ def export_vision_with_mobius(checkpoint: Path, weights: Mapping[str, Callable[[
         model = package.pop(component)
         empty = [key for key, value in model.graph.initializers.items() if value.const_value is None]
         known = {key: short for key in empty if (short := key.removeprefix(f"{component}.")) in weights}
-        apply_weights(model, {key: weights[short]() for key, short in known.items()})
+        apply_weights(model, {key: torch.from_numpy(weights[short]()) for key, short in known.items()})
         yield name, model
 
 

@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from olive.hardware import AcceleratorSpec
 from pydantic import Field
 
-from olivepress.basics.devices import CPU, device_with_provider
+from olivepress.basics.devices import CPU
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
 from olivepress.graph import embeddings, io, rotate
 from olivepress.graph.whisper import parts
 from olivepress.methods.speech.cache_grids import measure_grids
 from olivepress.methods.speech.padding import thin_padding
-from olivepress.workflow import upstream
-from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes
+from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes, graph_of
 from olivepress.workflow.export_whisper import export_whisper, write_halves
 
 
@@ -55,9 +53,7 @@ class ThinPadding(FolderPass):
         max_kl: float = Field(0.005, gt=0, description="Where thinning alone costs more, the padding stays whole.")
 
     def write(self, model: Any, checkpoint: Path, folder: Path, options: Options) -> Notes:
-        path = Path(model.model_path)
-        upstream.break_hard_links(path.parent)
-        thinned = io.load(path)
+        thinned = io.load(path := graph_of(model))
         notes = thin_padding(thinned.graph, checkpoint, options.sinks, options.stride)
         if not (applied := notes["kl"] <= options.max_kl):
             say(f"The padding stays whole: thinning it would cost a KL of {notes['kl']}")
@@ -68,18 +64,13 @@ class ThinPadding(FolderPass):
 class SplitWhisper(FolderPass):
     """Cut the graph into GenAI's encoder and decoder, and set the target device."""
 
-    graphs = ("encoder", "decoder")
+    graphs, depends_on_device = ("encoder", "decoder"), True
 
     class Options(NoOptions):
         int8_cache: bool = Field(False, description="For the CPU: keep the audio's keys and values in int8.")
 
-    @staticmethod
-    def is_accelerator_agnostic(accelerator_spec: AcceleratorSpec) -> bool:
-        return False
-
     def write(self, model: Any, checkpoint: Path, folder: Path, options: Options) -> None:
-        path, device = Path(model.model_path), device_with_provider(self.accelerator_spec.execution_provider)
-        upstream.break_hard_links(path.parent)
+        path, device = graph_of(model), self.device
         write_halves(path, folder, device is CPU, measure_grids(path) if options.int8_cache else ())
         config = genai_config.read(path.parent)
         genai_config.set_device(config, device)

@@ -15,6 +15,8 @@ from olivepress.methods.quantize.matrices import Matrix
 from olivepress.methods.quantize.operators import OPERATORS, widened
 
 Tensors = dict[str, Tensor]
+FIRST_SCORED = "first_scored"
+"""In a window: the logits before this position are never used, so their errors do not count."""
 # A stage's weights, statistics and autograd tape take about 25 bytes a weight.
 WEIGHTS_PER_STAGE = 200_000_000
 
@@ -37,18 +39,24 @@ def window_feeds(graph: ir.Graph, window: Tensors, head_size: int = 0) -> Tensor
     if "input_ids" not in window:
         return window
     given = {name: x.cpu().numpy() for name, x in window.items()}
-    feeds = prompt_feeds(graph, given.pop("input_ids"), head_size, **given)
+    feeds = given | prompt_feeds(graph, given.pop("input_ids"), head_size, **given)
     return {name: torch.from_numpy(data) for name, data in feeds.items()}
 
 
 def tokens_in(batch: Tensors) -> int:
     """A graph without tokens has one loss for each image."""
-    return batch["input_ids"].numel() if "input_ids" in batch else len(batch["pixel_values"])
+    if "input_ids" not in batch:
+        return len(batch["pixel_values"])
+    return batch["input_ids"][:, first_scored(batch) :].numel()
+
+
+def first_scored(batch: Tensors) -> int:
+    return int(batch.get(FIRST_SCORED, 0))
 
 
 def joined(windows: Sequence[Tensors]) -> list[Tensors]:
-    """Neighbours with equally many tokens as one batch. A vision graph takes one image at a time."""
-    if "input_ids" not in windows[0]:
+    """Neighbours with equally many tokens as one batch. Images and clips of any length go one at a time."""
+    if "input_ids" not in windows[0] or FIRST_SCORED in windows[0]:
         return list(windows)
     runs = [list(run) for _, run in itertools.groupby(windows, lambda window: window["input_ids"].shape)]
     return [{name: torch.cat([window[name] for window in run]) for name in run[0]} for run in runs]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from olivepress.basics.progress import track
 from olivepress.methods.quantize.matrices import Matrix, ends_in_logits
 from olivepress.methods.quantize.options import BlockSize
-from olivepress.methods.quantize.program import FloatWeights, Program, Tensors, fast_dtype, tokens_in
+from olivepress.methods.quantize.program import FloatWeights, Program, Tensors, fast_dtype, first_scored, tokens_in
 from olivepress.methods.quantize.shelf import Shelf
 
 # Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
@@ -60,7 +60,6 @@ def _with_trace(covariance: Tensor, trace: Tensor | float) -> Tensor:
 def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tensors], shelf: Shelf) -> None:
     """Sweep the stages forwards, then backwards. Activations wait on disk, and finished stages are skipped."""
     dtype, last = fast_dtype(program.device), len(program.stages) - 1
-    probe = _fisher_probe if ends_in_logits(program.graph) else _feature_probe
     todo = [(at, False) for at in range(last)] + [(at, True) for at in range(last, -1, -1)]
     todo = [(at, backwards) for at, backwards in todo if f"done-{at}-{backwards}" not in shelf]
     steps = [(at, backwards, batch) for at, backwards in todo for batch in range(len(batches))]
@@ -70,7 +69,9 @@ def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tens
             watcher = _Watcher(program.device, dtype, backwards)
         inputs = shelf[f"inputs-{at}-{batch}"] if at else {k: v.to(program.device) for k, v in batches[batch].items()}
         if backwards:
-            gradients = partial(probe, seed=batch) if at == last else shelf[f"gradients-{at + 1}-{batch}"]
+            fisher = partial(_fisher_probe, first=first_scored(batches[batch]))
+            probe = partial(fisher if ends_in_logits(program.graph) else _feature_probe, seed=batch)
+            gradients = probe if at == last else shelf[f"gradients-{at + 1}-{batch}"]
             earlier = program.backward(stage, inputs, watcher, gradients)
             if at:
                 shelf[f"gradients-{at}-{batch}"] = earlier
@@ -87,7 +88,7 @@ def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tens
                 shelf.discard(f"gradients-{at + 1}-")
 
 
-def _fisher_probe(logits: Tensor, seed: int) -> Tensor:
+def _fisher_probe(logits: Tensor, seed: int, first: int = 0) -> Tensor:
     """A random gradient whose covariance is the Fisher matrix of the softmax, diag(p) - pp'.
 
     Random signs give that covariance with less noise than labels sampled from the model do.
@@ -101,7 +102,7 @@ def _fisher_probe(logits: Tensor, seed: int) -> Tensor:
         p = rows.softmax(-1, dtype=torch.float32)
         shaken = p.sqrt().mul_(row_signs)
         out.copy_(shaken.addcmul_(p, shaken.sum(-1, keepdim=True), value=-1))
-    return probe.view_as(logits)
+    return probe.view_as(logits).index_fill_(-2, torch.arange(first, device=logits.device), 0)
 
 
 def _feature_probe(features: Tensor, seed: int) -> Tensor:

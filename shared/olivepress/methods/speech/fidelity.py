@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from olivepress.basics.checks import Check
 from olivepress.basics.clips import Clip
-from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import track
 from olivepress.methods import fidelity
 from olivepress.methods.speech.source import SourceModel
+from olivepress.methods.speech.windows import first_windows
 from olivepress.runtime import audio
 from olivepress.runtime.decoding import Attempt, Language, decode
 from olivepress.runtime.speech import SpeechModel
@@ -30,24 +31,25 @@ class Heard:
     encoded: np.ndarray
     ids: list[int]
     logits: np.ndarray
+    prompt: list[int]
+    """For English."""
+    words: str
 
 
 def record(source: SourceModel, clips: Sequence[Clip], languages: Sequence[str | None]) -> list[Heard]:
     """The first window with sound of each clip. Every other one is written with timestamps."""
     heard: list[Heard] = []
-    for clip, language in zip(track(clips, "Running the source model"), languages, strict=True):
-        if window := next((window for window in audio.windows(clip.audio) if not window.is_silent), None):
-            attempt, samples = Attempt(window, Language(language), timestamps=len(heard) % 2 == 1), window.samples
-            samples /= max(1, np.abs(samples).max())
-            # Whisper mirrors a window's edges and GenAI puts zeros there. After 13 ms of silence, these are the same.
-            samples[:_EDGE] = samples[audio.WINDOW - _EDGE :] = 0
-            decode(source, [attempt])
-            ids, encoded = (attempt.prompt + attempt.written)[: source.context - 1], source.encode([samples])
-            found = source.features([samples]), encoded.last_hidden_state, source.decode(encoded, [ids]).logits
-            features, hidden, logits = (x[0].cpu().numpy() for x in found)
-            heard.append(Heard(samples, features, hidden, ids, logits))
-    if not heard:
-        raise OlivepressError("The samples hold only silence.")
+    for window, language in first_windows(clips, languages):
+        attempt, samples = Attempt(window, Language(language), timestamps=len(heard) % 2 == 1), window.samples
+        samples /= max(1, np.abs(samples).max())
+        # Whisper mirrors a window's edges and GenAI puts zeros there. After 13 ms of silence, these are the same.
+        samples[:_EDGE] = samples[audio.WINDOW - _EDGE :] = 0
+        decode(source, [attempt])
+        ids, encoded = (attempt.prompt + attempt.written)[: source.context - 1], source.encode([samples])
+        found = source.features([samples]), encoded.last_hidden_state, source.decode(encoded, [ids]).logits
+        features, hidden, logits = (x[0].cpu().numpy() for x in found)
+        words = source.text([token for token in ids if token < source.tokens.end])
+        heard.append(Heard(samples, features, hidden, ids, logits, source.tokens.prompt("en", False, False), words))
     return heard
 
 
@@ -78,7 +80,13 @@ def compare(
     return [
         Check(f"{prefix}features", bool(gap <= _FEATURE_GAP), features),
         Check(f"{prefix}encoder", bool(error <= allowed), encoded, model.provider),
-        fidelity.parity_check("export parity", found, model.provider)
-        if max_kl is None
-        else fidelity.kl_check("fidelity", found, max_kl, model.provider),
+        fidelity.parity_or_kl_check(found, max_kl, model.provider),
     ], found
+
+
+def token_check(bundle: Path, model: SpeechModel, heard: Heard) -> Check:
+    """An app gives its prompt as text, and reads the result with GenAI's tokenizer."""
+    names = "<|en|><|transcribe|>" * model.tokens.is_multilingual
+    if (got := model.prompt_ids(f"<|startoftranscript|>{names}<|notimestamps|>")) != heard.prompt:
+        return Check("tokens", False, f"GenAI encodes the prompt as {got}, and transformers as {heard.prompt}")
+    return fidelity.decoding_check(model.text([token for token in heard.ids if token < model.tokens.end]), heard.words)

@@ -9,9 +9,11 @@ import torch
 import transformers
 
 from olivepress.bundle.whisper_files import generation_settings
+from olivepress.graph.whisper.assemble import FEATURES
 from olivepress.methods import reference
-from olivepress.methods.quantize.program import best_device
-from olivepress.runtime.audio import RATE
+from olivepress.methods.quantize.program import Tensors, best_device
+from olivepress.runtime.audio import RATE, Window
+from olivepress.runtime.decoding import Attempt, Language
 from olivepress.runtime.whisper_tokens import WhisperTokens
 
 
@@ -24,7 +26,7 @@ class SourceModel:
         self.extractor = transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins)
         self.context: int = config.max_target_positions
         self.tokens = WhisperTokens(
-            self.tokenizer.get_added_vocab(), config.vocab_size, generation_settings(checkpoint)
+            self.tokenizer.get_added_vocab(), config.vocab_size, generation_settings(checkpoint), self.context
         )
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -41,6 +43,13 @@ class SourceModel:
     def decode(self, encoded: Any, ids: Sequence[Sequence[int]], cache: Any = None) -> Any:
         inputs = torch.tensor(ids, device=self.model.device)
         return self.model(encoder_outputs=encoded, decoder_input_ids=inputs, cache=cache, use_cache=True)
+
+    def attempt(self, window: Window, language: str | None, way: int) -> Attempt:
+        return Attempt(window, Language(language), self.tokens.can_translate and way % 5 == 4, way % 2 == 1)
+
+    def window(self, attempt: Attempt) -> Tensors:
+        ids = torch.tensor([attempt.prompt + attempt.written], dtype=torch.int32)
+        return {"input_ids": ids, FEATURES: self.features([attempt.window.samples])}
 
     def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]:
         encoded, cache = self.encode(clips), None

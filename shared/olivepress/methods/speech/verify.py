@@ -1,4 +1,4 @@
-"""Prove a Whisper bundle against its source."""
+"""Prove a speech bundle against its source."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from olivepress.basics import memory
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.clips import Clip, read_clips
-from olivepress.basics.devices import CPU, device_named
 from olivepress.basics.progress import say
 from olivepress.bundle import contents
-from olivepress.methods.speech import HELD_OUT, fidelity
+from olivepress.methods.speech import HELD_OUT, fidelity, qwen
+from olivepress.methods.speech.calibration import load_source
 from olivepress.methods.speech.error_rates import Scorer
-from olivepress.methods.speech.source import SourceModel
 from olivepress.runtime import providers
-from olivepress.runtime.speech import SpeechModel
+from olivepress.runtime.listeners import open_listener
 from olivepress.runtime.transcriber import Transcriber
 from olivepress.runtime.transcripts import Transcript
 
@@ -30,27 +30,27 @@ _USABLE_WER = 0.5
 def verify_speech(
     bundle: Path, checkpoint: Path, max_kl: float, samples: Sequence[Clip] | None = None, provider: str | None = None
 ) -> Verdict:
-    source = SourceModel(checkpoint)
+    source = load_source(checkpoint)
+    kind: Any = qwen if isinstance(source, qwen.QwenSource) else fidelity
     clips = list(samples or read_clips(HELD_OUT))
     languages, paths = [source.tokens.language_code(clip.language) for clip in clips], [clip.audio for clip in clips]
     spread = slice(None, None, -(-len(clips) // _CLIPS_COMPARED))
-    heard = fidelity.record(source, clips[spread], languages[spread])
+    heard = kind.record(source, clips[spread], languages[spread])
     say("Transcribing with the source model")
-    by_source, ids = Transcriber(source), [token for token in heard[0].ids if token < source.tokens.end]
+    by_source = Transcriber(source)
     theirs, source_retries = list(by_source.transcribe(paths, languages)), by_source.retries
-    prompt, words = source.tokens.prompt("en", translate=False, timestamps=False), source.text(ids)
     del source, by_source
+    memory.release()
 
-    checks = []
-    loaded = providers.load_on(bundle, device_named(provider)) if provider else providers.load_on_gpu(bundle)
-    if loaded is not None and provider is None and providers.is_software(loaded):
+    def briefly(slow: Any) -> list[Check]:
         shortest = min(heard, key=lambda own: len(own.samples))
-        _, *found = fidelity.compare(SpeechModel(bundle, loaded), [shortest], max_kl, _TOKENS_IN_SOFTWARE)[0]
-        checks += [replace(check, name=f"float16 arithmetic, {check.name}") for check in found]
-        loaded = None
-    model = SpeechModel(bundle, loaded or providers.load_on(bundle, CPU))
-    checks.append(_token_check(model, prompt, ids, words))
-    found, distance = fidelity.compare(model, heard, None if contents.is_exact(bundle) else max_kl)
+        found = kind.compare(open_listener(bundle, slow), [shortest], max_kl, _TOKENS_IN_SOFTWARE)[0]
+        return [replace(check, name=f"float16 arithmetic, {check.name}") for check in found if check.provider]
+
+    loaded, checks = providers.load_for_checks(bundle, provider, briefly)
+    model = open_listener(bundle, loaded)
+    checks.append(kind.token_check(bundle, model, heard[0]))
+    found, distance = kind.compare(model, heard, None if contents.is_exact(bundle) else max_kl)
     checks += found
     figures: dict[str, Any] = {"megabytes": round(contents.megabytes(bundle), 2), **distance.figures()}
     if not np.isfinite(distance.kl).all():
@@ -67,17 +67,6 @@ def verify_speech(
         for clip, own, other in zip(clips[:_SHOWN], ours, theirs, strict=False)
     ]
     return Verdict(checks, figures | {"threads": providers.default_threads()}, shown)
-
-
-def _token_check(model: SpeechModel, prompt: list[int], ids: list[int], words: str) -> Check:
-    """An app gives its prompt as text, and reads the result with GenAI's tokenizer."""
-    names = "<|en|><|transcribe|>" * model.tokens.is_multilingual
-    got = model.prompt_ids(f"<|startoftranscript|>{names}<|notimestamps|>")
-    if got != prompt:
-        return Check("tokens", False, f"GenAI encodes the prompt as {got}, and transformers as {prompt}")
-    if (read := model.text(ids)).split() != words.split() and "\ufffd" not in words:
-        return Check("tokens", False, f"GenAI decodes {words[:80]!r} as {read[:80]!r}")
-    return Check("tokens", True, "GenAI encodes the prompt and decodes a transcript as transformers does")
 
 
 def _error_rates(

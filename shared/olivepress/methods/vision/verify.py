@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from olivepress.basics import memory
 from olivepress.basics.checks import Check, Verdict
-from olivepress.basics.devices import CPU, device_named
 from olivepress.basics.progress import say, track
 from olivepress.basics.questions import Question
 from olivepress.bundle import contents
@@ -38,12 +38,13 @@ def verify_vision(
     theirs = _source_answers(checkpoint, preparer, samples) if samples else []
     memory.release()
 
-    loaded = providers.load_on(bundle, device_named(provider)) if provider else providers.load_on_gpu(bundle)
-    if loaded is not None and provider is None and providers.is_software(loaded):
-        found = fidelity.compare(TextModel(bundle, loaded), small, max_kl, _TOKENS_IN_SOFTWARE)[:2]
-        verdict.checks += [replace(check, name=f"float16 arithmetic, {check.name}") for check in found]
-        loaded = None
-    model = TextModel(bundle, loaded or providers.load_on(bundle, CPU))
+    def briefly(slow: Any) -> list[Check]:
+        found = fidelity.compare(TextModel(bundle, slow), small, max_kl, _TOKENS_IN_SOFTWARE)[:2]
+        return [replace(check, name=f"float16 arithmetic, {check.name}") for check in found]
+
+    loaded, checks = providers.load_for_checks(bundle, provider, briefly)
+    model = TextModel(bundle, loaded)
+    verdict.checks += checks
     verdict.checks += fidelity.compare(model, seen, None if contents.is_exact(bundle) else max_kl)
     verdict.checks += fidelity.app_checks(model, seen[0], preparer.cell, preparer.config.vision_config.image_size)
     if samples:

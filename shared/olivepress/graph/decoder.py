@@ -1,13 +1,12 @@
-"""Write Ministral's decoder from its weights.
+"""Write the decoder of Ministral or Qwen3-ASR from its weights.
 
-GenAI's builder ramps YaRN wrongly and drops the scaling of late queries, and mobius drops that scaling wherever it
-uses grouped-query attention. Here the frequencies come from transformers itself.
+For Ministral, GenAI's builder ramps YaRN wrongly and drops the scaling of late queries, and mobius drops that scaling
+wherever it uses grouped-query attention. Here the frequencies come from transformers itself.
 
 The decoder looks tokens up on its own, so that a tied table is stored once. From `inputs_embeds` it takes only the
-positions of image tokens.
+positions of image or audio tokens.
 """
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ import onnx_ir as ir
 from olivepress.graph import edit
 from olivepress.graph.edit import MICROSOFT, Builder, declare
 from olivepress.graph.embeddings import IMAGE_INPUT
+from olivepress.graph.layers import Layers, Weights
 from olivepress.graph.rotary_tables import rotary_tables
 
 PAST, PRESENT = "past_key_values.{}.{}", "present.{}.{}"
@@ -30,7 +30,7 @@ class Rope:
     amplitude: float
 
 
-def assemble(config: Any, rope: Rope, image_token: int, weights: Mapping[str, Callable[[], np.ndarray]]) -> ir.Model:
+def assemble(config: Any, rope: Rope, image_token: int, weights: Weights) -> ir.Model:
     """`config` is transformers' text config. Weights are read when the model is saved."""
     ids = ir.val("input_ids", _INT64, ir.Shape(["batch", "length"]))
     mask = ir.val("attention_mask", _INT64, ir.Shape(["batch", "total"]))
@@ -40,7 +40,7 @@ def assemble(config: Any, rope: Rope, image_token: int, weights: Mapping[str, Ca
     writer = _Writer(anchor, config, weights)
     build = writer.at("embedding")
     is_image = build.op("Unsqueeze", build.op("Equal", ids, build.integers(image_token)), build.integers([2]))
-    tokens = build.op("Gather", writer.weight("embed_tokens", config.vocab_size, config.hidden_size), ids)
+    tokens = build.op("Gather", writer.weight("embed_tokens.weight", config.vocab_size, config.hidden_size), ids)
     stream, branch = build.op("Where", is_image, images, tokens), None
 
     filled = build.op("ReduceSum", mask, build.integers([1]), keepdims=1)
@@ -50,9 +50,9 @@ def assemble(config: Any, rope: Rope, image_token: int, weights: Mapping[str, Ca
     query_scale = _query_scale(build, config, ids, filled)
     for index in range(config.num_hidden_layers):
         x, stream = writer.norm(stream, branch, f"layers.{index}.input_layernorm")
-        branch = writer.attention(x, index, query_scale, last, total, *tables)
+        branch = writer.grouped_attention(x, index, query_scale, last, total, *tables)
         x, stream = writer.norm(stream, branch, f"layers.{index}.post_attention_layernorm")
-        branch = writer.mlp(x, f"layers.{index}.mlp")
+        branch = writer.gated_mlp(x, f"layers.{index}.mlp")
     logits = writer.linear(writer.norm(stream, branch, "norm")[0], "lm_head", config.hidden_size, config.vocab_size)
     graph.outputs.insert(0, declare(logits, "logits", _FLOAT, "batch", "length", config.vocab_size))
     graph.remove(anchor, safe=True)
@@ -81,41 +81,17 @@ def _query_scale(build: Builder, config: Any, ids: ir.Value, filled: ir.Value) -
     return build.op("Gather", build.constant(scales[:, None].astype(np.float32)), spans)
 
 
-class _Writer:
-    def __init__(self, anchor: ir.Node, config: Any, weights: Mapping[str, Callable[[], np.ndarray]]) -> None:
-        self.anchor, self.config, self.weights, self.width = anchor, config, weights, config.hidden_size
+class _Writer(Layers):
+    def __init__(self, anchor: ir.Node, config: Any, weights: Weights) -> None:
+        super().__init__(anchor, weights, config.hidden_size, biased=False, epsilon=config.rms_norm_eps)
+        self.config = config
 
-    def at(self, name: str) -> Builder:
-        return Builder(self.anchor, name)
-
-    def weight(self, module: str, *shape: int) -> ir.Value:
-        return self.at(module).constant(edit.deferred(self.weights[f"{module}.weight"], shape), f"{module}.weight")
-
-    def linear(self, x: ir.Value, name: str, inputs: int, outputs: int, modules: list[str] | None = None) -> ir.Value:
-        """One product for all `modules`, side by side."""
-
-        def matrix() -> np.ndarray:
-            each = [self.weights[f"{module}.weight"]() for module in modules or [name]]
-            return (np.concatenate(each) if modules else each[0]).T
-
-        build = self.at(name)
-        return build.op("MatMul", x, build.constant(edit.deferred(matrix, (inputs, outputs)), f"{name}.weight"))
-
-    def norm(self, stream: ir.Value, branch: ir.Value | None, name: str) -> tuple[ir.Value, ir.Value]:
-        """The normalized stream, and the stream with the branch added."""
-        build, gain, epsilon = self.at(name), self.weight(name, self.width), self.config.rms_norm_eps
-        if branch is None:
-            return build.op("SimplifiedLayerNormalization", stream, gain, epsilon=epsilon), stream
-        kind = "SkipSimplifiedLayerNormalization"
-        node = build.node(kind, stream, branch, gain, domain=MICROSOFT, outputs=4, epsilon=epsilon)
-        return node.outputs[0], node.outputs[3]
-
-    def attention(self, x: ir.Value, index: int, query_scale: ir.Value | None, *shared: ir.Value) -> ir.Value:
+    def grouped_attention(self, x: ir.Value, index: int, query_scale: ir.Value | None, *shared: ir.Value) -> ir.Value:
         config, name = self.config, f"layers.{index}.self_attn"
         build, heads, groups = self.at(name), config.num_attention_heads, config.num_key_value_heads
-        sizes = [count * config.head_dim for count in (heads, groups, groups)]
-        joined = self.linear(x, f"{name}.qkv_proj", self.width, sum(sizes), [f"{name}.{own}_proj" for own in "qkv"])
-        q, k, v = build.node("Split", joined, build.integers(sizes), outputs=3, axis=-1).outputs
+        q, k, v = self.projections(x, name, "qkv", [count * config.head_dim for count in (heads, groups, groups)])
+        if f"{name}.q_norm.weight" in self.weights:
+            q, k = self.head_norm(q, f"{name}.q_norm", heads), self.head_norm(k, f"{name}.k_norm", groups)
         if query_scale is not None:
             q = build.op("Mul", q, query_scale)
         past = [self.cache(ir.val(""), PAST.format(index, kind), "past") for kind in ("key", "value")]
@@ -125,12 +101,18 @@ class _Writer:
         build.graph.inputs.extend(past)
         for kind, present in zip(("key", "value"), node.outputs[1:], strict=True):
             build.graph.outputs.append(self.cache(present, PRESENT.format(index, kind), "total"))
-        return self.linear(node.outputs[0], f"{name}.o_proj", sizes[0], self.width)
+        return self.linear(node.outputs[0], f"{name}.o_proj", heads * config.head_dim, self.width)
+
+    def head_norm(self, x: ir.Value, name: str, heads: int) -> ir.Value:
+        build, size = self.at(name), self.config.head_dim
+        apart, gain = build.op("Reshape", x, build.integers([0, -1, size])), self.weight(f"{name}.weight", size)
+        normed = build.op("SimplifiedLayerNormalization", apart, gain, epsilon=self.epsilon)
+        return build.op("Reshape", normed, build.integers([0, -1, heads * size]))
 
     def cache(self, value: ir.Value, name: str, length: str) -> ir.Value:
         return declare(value, name, _FLOAT, "batch", self.config.num_key_value_heads, length, self.config.head_dim)
 
-    def mlp(self, x: ir.Value, name: str) -> ir.Value:
+    def gated_mlp(self, x: ir.Value, name: str) -> ir.Value:
         build, inner = self.at(name), self.config.intermediate_size
         gate, up = (self.linear(x, f"{name}.{own}_proj", self.width, inner) for own in ("gate", "up"))
         gated = build.op("Mul", build.op("Mul", gate, build.op("Sigmoid", gate)), up)

@@ -1,0 +1,1 @@
+"""The graphs of Qwen3-ASR."""
