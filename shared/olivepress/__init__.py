@@ -6,8 +6,10 @@ from olivepress.commands.bench import bench
 from olivepress.commands.build import build
 from olivepress.commands.clean import clean
 from olivepress.commands.listing import list_recipes
+from olivepress.commands.parity import parity
 from olivepress.commands.quantize import quantize
 from olivepress.commands.run import chat, run
+from olivepress.commands.search import search
 from olivepress.commands.transcribe import transcribe, transcripts, write_transcripts
 from olivepress.commands.verify import verify
 from olivepress.recipes import Recipe
@@ -24,8 +26,10 @@ __all__ = [
     "chat",
     "clean",
     "list_recipes",
+    "parity",
     "quantize",
     "run",
+    "search",
     "transcribe",
     "transcripts",
     "verify",

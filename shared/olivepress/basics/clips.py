@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics.errors import UsageError
-from olivepress.basics.files import files_in, key_of, remembered_digest
-from olivepress.basics.samples import fields_of, file_beside, parse_lines, read_sample_text
+from olivepress.basics.files import key_of, remembered_digest
+from olivepress.basics.samples import fields_of, file_beside, parse_lines, read_sample_text, visible_files
 
 AUDIO_SUFFIXES = {
     *(".aac", ".aif", ".aiff", ".amr", ".caf", ".flac", ".m4a", ".mka", ".mp3"),
@@ -28,9 +28,7 @@ def read_clips(path: Path) -> list[Clip]:
         return [Clip(path.absolute())]
     if not path.is_dir():
         return parse_lines(path, read_sample_text(path), partial(_parse, path.absolute().parent))
-    # macOS leaves a hidden ._ twin beside each file that it copies to another kind of disk.
-    visible = [file for name, file in files_in(path.absolute()).items() if "/." not in f"/{name}"]
-    clips = [Clip(file) for file in visible if file.suffix.lower() in AUDIO_SUFFIXES]
+    clips = [Clip(file) for file in visible_files(path) if file.suffix.lower() in AUDIO_SUFFIXES]
     if not clips:
         raise UsageError(f"{path} holds no audio files ({' '.join(sorted(AUDIO_SUFFIXES))}).")
     return clips

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -108,3 +109,21 @@ def writing_to(folder: Path) -> Iterator[None]:
     except Exception as error:
         raise_if_disk_is_full(error, folder)
         raise
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (new := path.with_name(f".{path.name}.new")).open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    new.replace(path)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """In the cache, since the system's folder for such files may be held in memory."""
+    (home := cache_root() / "work").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=home, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)

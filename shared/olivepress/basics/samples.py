@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from olivepress.basics.errors import OlivepressError, UsageError
-from olivepress.basics.files import read_text
+from olivepress.basics.files import files_in, read_text
 
 Messages = list[dict[str, str]]
 Sample = str | Messages
@@ -79,3 +79,8 @@ def _parse(row: Any) -> Sample:
     if not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
         raise ValueError('each message needs a "role" and a "content", both strings.')
     return [{"role": turn["role"].lower(), "content": turn["content"]} for turn in turns]
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """macOS leaves a hidden ._ twin beside each file that it copies to another kind of disk."""
+    return [file for name, file in files_in(folder.absolute()).items() if "/." not in f"/{name}"]

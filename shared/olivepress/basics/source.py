@@ -8,7 +8,7 @@ from pathlib import Path
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
 from olivepress.basics.files import key_of, read_json, remembered_digest
 
-_DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
 _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
 _SECONDS_TO_ANSWER = 10
 

@@ -8,13 +8,10 @@ from google.protobuf.message import DecodeError
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import copy_plain
 from olivepress.basics.source import refuse_lfs_pointer
-from olivepress.bundle import genai_config, tokenizer
+from olivepress.bundle import genai_config, plain, tokenizer
+from olivepress.bundle.plain import graph_names
 from olivepress.graph import io
 from olivepress.graph.whisper import thin
-
-
-def graph_names(bundle: Path) -> list[str]:
-    return [section["filename"] for section in genai_config.graph_sections(genai_config.read(bundle)).values()]
 
 
 def _weights(bundle: Path, graph_name: str) -> list[ir.TensorProtocol]:
@@ -71,8 +68,14 @@ def is_exact(bundle: Path) -> bool:
 
 
 def settings_files(folder: Path) -> list[str]:
-    speech = (genai_config.AUDIO_PROCESSOR, genai_config.GENERATION) if genai_config.is_speech(folder) else ()
-    return [name for name in (genai_config.FILE, *tokenizer.FILES, *speech) if (folder / name).exists()]
+    names = [plain.FILE if plain.is_plain(folder) else genai_config.FILE, *tokenizer.FILES]
+    if plain.task_of(folder) in ("speech", "seq2seq"):
+        names += [
+            genai_config.AUDIO_PROCESSOR,
+            genai_config.GENERATION,
+            *tokenizer.MARIAN_FILES * plain.is_plain(folder),
+        ]
+    return [name for name in names if (folder / name).exists()]
 
 
 def copy_graph(folder: Path, target: Path) -> None:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
+from olivepress.basics.files import replace_file
 from olivepress.bundle import contents
 from olivepress.bundle.manifest import Manifest
 
@@ -23,9 +23,9 @@ _TENSORS_SHOWN = 8
 
 def write(bundle: Path, made: Manifest) -> None:
     quantized = made.steps.get("QuantizeWeights", {})
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     tensors = contents.tensors_by_size(bundle)
-    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+    page = render(
+        "bundle",
         made=made,
         matrices=quantized.get("matrices", []),
         curve=quantized.get("curve") and Markup(svg(lambda axes: _draw_curve(axes, quantized, made.figures))),
@@ -36,6 +36,49 @@ def write(bundle: Path, made: Manifest) -> None:
         ],
     )
     (bundle / FILE).write_text(page, encoding="utf-8")
+
+
+def render(page: str, **values: Any) -> str:
+    pages = jinja2.PackageLoader(__package__, "pages")
+    environment = jinja2.Environment(loader=pages, autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.get_template(f"{page}.html.jinja").render(**values)
+
+
+def write_search(path: Path, made: dict[str, Any]) -> Path:
+    def draw(axes: Axes) -> None:
+        if "curve" in made:
+            axes.plot(*zip(*made["curve"], strict=True), "o-", color=OURS)
+            axes.set(xlabel="MB", ylabel="KL from float32, in nats", ylim=(0, None))
+        else:
+            names, metric = ("quantized", "final", "fp32"), made["primary_metric"]
+            _scatter(axes, [(made[own]["megabytes"], made[own]["metrics"][metric], own) for own in names], metric)
+
+    replace_file(path, render("search", made=made, plot=Markup(svg(draw))))
+    return path
+
+
+def write_parity(path: Path, made: dict[str, Any]) -> None:
+    def draw(axes: Axes) -> None:
+        key = "kl" if any(row.get("kl") for row in made["rows"]) else "top1_match_rate"
+        sound = [row for row in made["rows"] if row.get(key) is not None and not row.get("nan_rate")]
+        points = [(row["onnx_size_in_MB"] or 0, row[key], row["run_id"]) for row in sound]
+        _scatter(axes, points, "KL from float32" if key == "kl" else "top-1 match rate")
+        if key == "kl":
+            axes.set_yscale("symlog", linthresh=1e-7)
+
+    replace_file(path, render("parity", made=made, plot=Markup(svg(draw, 4))))
+
+
+def _scatter(axes: Axes, points: list[tuple[float, float, Any]], measure: str) -> None:
+    """Points that would hide one another share a label."""
+    names: dict[tuple[float, float], list[str]] = {}
+    for size, value, name in points:
+        names.setdefault((float(f"{size:.3g}"), float(f"{value:.3g}")), []).append(str(name))
+    for place, own in names.items():
+        axes.plot(*place, "o", color=OURS)
+        axes.annotate(", ".join(own), place, xytext=(6, 2), textcoords="offset points", parse_math=False)
+    axes.set(xlabel="MB", ylabel=measure)
+    axes.grid(alpha=0.3)
 
 
 def svg(draw: Callable[[Axes], None], height: float = 3.2) -> str:

@@ -10,6 +10,7 @@ from olivepress.basics.files import read_json, write_json
 
 MODEL, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 FILES = (MODEL, CONFIG, TEMPLATE)
+MARIAN_FILES = ("source.spm", "target.spm", "vocab.json", "target_vocab.json")
 
 
 def save(tokenizer: Any, folder: Path) -> None:
@@ -23,6 +24,21 @@ def save(tokenizer: Any, folder: Path) -> None:
         # On seeing this step, GenAI puts a space after every special token, and so into every chat turn.
         model["decoder"]["decoders"] = [step for step in _steps(model, "decoder") if step["type"] != "Strip"]
         write_json(folder / MODEL, model)
+
+
+def plain_tokenizer(folder: Path) -> tuple[Callable[[str], list[int]], Callable[[list[int]], str]]:
+    """Encoding and decoding without GenAI. Only Marian has no tokenizer.json, and pays for importing transformers."""
+    if not (folder / MODEL).exists():
+        import transformers
+
+        slow = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return slow.encode, lambda ids: slow.decode(ids, skip_special_tokens=True)
+    import tokenizers
+
+    fast = tokenizers.Tokenizer.from_file(str(folder / MODEL))
+    fast.no_truncation()
+    fast.no_padding()
+    return lambda text: fast.encode(text).ids, fast.decode
 
 
 def added_tokens(bundle: Path) -> dict[str, int]:

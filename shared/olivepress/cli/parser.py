@@ -96,5 +96,41 @@ def parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="only print the plan")
     add("--check", action="store_true", help="load the result in ONNX Runtime before it appears")
 
+    def both(name: str) -> tuple[str, str]:
+        return f"--{name}", f"--{name.replace('_', '-')}"
+
+    def add_workers(add: Callable[..., Any]) -> None:
+        add("--workers", type=_positive(int), metavar="N", help="processes; default: one for each core")
+        add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
+
+    add = verb("search", verbs.search, "find the few nodes that dynamic int8 must spare")
+    add("--config", "-c", required=True, metavar="FILE", help="JSON that names the model and the samples")
+    add("--results", metavar="FILE", help="default: CONFIG.results.jsonl")
+    add(*both("export_final"), metavar="DIR", help="write the quantized graphs here")
+    add(*both("export_excluded"), metavar="RESULTS", help="skip the search, apply these lists, and compare")
+    add_workers(add)
+
+    add = verb("parity", verbs.parity, "rank float16 recipes, and find what must stay in float32")
+    add(
+        "-m",
+        *both("model_name_or_path"),
+        "--model",
+        metavar="MODEL",
+        help="a Hugging Face id, a folder or an ONNX file",
+    )
+    add("--csv", metavar="FILE", help="default: parity.csv")
+    add(*both("test_cases"), type=_positive(int), metavar="N", help="inputs in each run; default: 16 for text")
+    add("--runs", type=_positive(int), metavar="N", help="default: 10")
+    add(*both("use_gpu"), action="store_true", help="true float16 on CUDA or WebGPU; default: emulated on the CPU")
+    add("--all", action="store_true", help="add three sweeps over the op types")
+    add(*both("skip_test"), action="store_true", help="only rank the table in --csv")
+    add("--overwrite", action="store_true", help="replace an existing table or export")
+    add("--verbose", action="store_true", help="show each experiment's nodes")
+    add("--samples", **samples)
+    add("--max-kl", **max_kl | {"help": "what the search must reach; default: 0.001"})
+    add("--export", metavar="FILE", help="write the recommended float16 graph")
+    add("-e", *both("use_external_data_format"), action="store_true", help="give the export a separate weight file")
+    add_workers(add)
+
     verb("clean", verbs.clean, "delete cached exports and statistics")
     return top

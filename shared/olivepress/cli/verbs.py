@@ -137,6 +137,62 @@ def quantize(as_json: bool, **options: Any) -> None:
     print(f"  bytes      {plan['bytes_before']:,} before, {plan['bytes_after']:,} after")
 
 
+def search(as_json: bool, **options: Any) -> int:
+    made = olivepress.search(**options)
+    if as_json:
+        _print_json(made)
+    else:
+        runs = {name: made[name] for name in ("fp32", "quantized", "final")}
+        _print_table(
+            [
+                {"model": name, "megabytes": own["megabytes"], "seconds": own["seconds"], **own["metrics"]}
+                for name, own in runs.items()
+            ]
+        )
+        if kl := made.get("held_out_kl"):
+            print("KL from fp32: {quantized:.3g} fully quantized, {final:.3g} final".format(**kl))
+        for name in ("quantized", "fp32"):
+            own = made["confirmation"][f"final_against_{name}"]
+            span = "{:+.3g} to {:+.3g}".format(*own["interval"])
+            print(
+                f"{made['primary_metric']} against {name}: {own['difference']:+.3g} ({span}), which is {own['verdict']}"
+            )
+        for key in [
+            key
+            for key in made
+            if key.endswith("_to_exclude") or (key.endswith(("_in_blocks", "exports")) and made[key])
+        ]:
+            print(f"{key.replace('_', ' ')}: {len(made[key])}", *made[key], sep="\n  ")
+        print(*[f"See {made['report']}"] if "report" in made else [])
+    if made["failure"]:
+        say(f"olivepress: the search failed, because {made['failure']}. The best candidate was kept.")
+    return int(bool(made["failure"]))
+
+
+def parity(as_json: bool, **options: Any) -> int:
+    found = olivepress.parity(**options)
+    if as_json:
+        _print_json(found)
+    else:
+        shown = ("experiment", "wins", "top1_match_rate", "kl", "nan_rate", "latency_ms", "onnx_size_in_MB")
+        _print_table(
+            [
+                {key: row.get(key) for key in shown} | {"ran_on": row.get("ran_on") or row["status"][:40]}
+                for row in found["rows"]
+            ]
+        )
+        if "tensors" in found:
+            over = sum(own["overflows"] for own in found["tensors"])
+            print(f"{over} tensors overflow float16, and {len(found['tensors']) - over} more come near it")
+            print(
+                f"The fewest nodes to keep in fp32: {len(kept := found['fewest_nodes_in_fp32'])}",
+                *kept[:20],
+                sep="\n  ",
+            )
+        print(f"See {found['report']}")
+    return int(all(row["score"] is None for row in found["rows"]))
+
+
 def clean(as_json: bool) -> None:
     freed = round(olivepress.clean(), 1)
     print(json.dumps({"freed_megabytes": freed}) if as_json else f"Freed {freed} MB.")

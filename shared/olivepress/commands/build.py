@@ -135,14 +135,14 @@ def _make(request: _Request, bundle: Path) -> Manifest:
     say(f"Building {request.source.name} for {request.device.name}")
     # These take seconds to import, which a build that is up to date should not pay.
     from olivepress.bundle import report
-    from olivepress.workflow import runner, tasks
+    from olivepress.workflow import exports, runner, tasks
 
     plan = request.plan
     for config in plan.configs:
         runner.validate(config)
     description = request.source.describe()
     _require_model_type(request.recipe, read_json(description / "config.json").get("model_type"))
-    tasks.REQUIREMENTS[plan.exporter](description)
+    exports.EXPORTERS[plan.exporter].require(description)
     if request.source.folder is None:
         say("Fetching the weights")
     checkpoint = readable(request.source.fetch())

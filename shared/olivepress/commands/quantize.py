@@ -6,6 +6,7 @@ from typing import Any
 
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
 from olivepress.basics.files import writing_to
+from olivepress.basics.options import validated
 from olivepress.basics.progress import logged
 from olivepress.basics.staging import exclusive, recover, staged
 
@@ -21,9 +22,10 @@ def quantize(
 ) -> dict[str, Any]:
     """Returns the plan. `options` are those of the QuantizeGraph pass."""
     from olivepress.methods.any_graph import rewrite, survey
+    from olivepress.methods.any_graph.options import GraphOptions
     from olivepress.methods.any_graph.tree import Tree
 
-    settings, tree = _settings(options), Tree(Path(input_dir).expanduser())
+    settings, tree = validated(GraphOptions, options), Tree(Path(input_dir).expanduser())
     name = tree.find(None if graph is None else Path(graph))
     if output_dir is None and not dry_run:
         raise UsageError("Give --output-dir, or --dry-run.")
@@ -47,19 +49,6 @@ def quantize(
                 _check(stage / name)
             _require_replaceable(output, overwrite)
     return plan
-
-
-def _settings(options: dict[str, Any]) -> Any:
-    import pydantic
-
-    from olivepress.methods.any_graph.options import GraphOptions
-
-    try:
-        return GraphOptions(**options)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        where = "".join(f"{key}: " for key in problem["loc"][:1])
-        raise UsageError(f"{where}{problem['msg'].removeprefix('Value error, ')}.") from None
 
 
 def _require_replaceable(output: Path, overwrite: bool) -> None:

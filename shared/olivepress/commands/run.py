@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import logged
-from olivepress.bundle import genai_config
+from olivepress.bundle import plain
 
 if TYPE_CHECKING:
+    from olivepress.runtime.seq2seq import Seq2SeqBundle
     from olivepress.runtime.text import Conversation
 
 
@@ -20,20 +21,29 @@ def chat(
     seed: int | None = None,
     provider: str | None = None,
     threads: int | None = None,
-) -> "Conversation":
+) -> "Conversation | Seq2SeqBundle":
     """Load a bundle. `stream(prompt, images)` on the result yields each reply in pieces and remembers the turns."""
-    from olivepress.runtime import providers
-    from olivepress.runtime.text import Conversation, TextModel
-
     if max_new_tokens < 1 or (temperature or 0) < 0:
         raise UsageError("max_new_tokens must be at least 1, and temperature cannot be negative.")
-    if genai_config.is_speech(Path(bundle)):
+    if (task := plain.task_of(Path(bundle))) == "speech":
         raise UsageError(f"{bundle} transcribes speech. Give it --audio FILE.")
+    if task == "image":
+        raise UsageError(f"{bundle} classifies images. Give it --image FILE.")
+    if task == "seq2seq":
+        from olivepress.runtime.seq2seq import Seq2SeqBundle
+        from olivepress.runtime.sessions import device_for
+
+        if system is not None or temperature or seed is not None:
+            raise UsageError("This model decodes greedily, and takes no system prompt, temperature or seed.")
+        with logged("run"):
+            return Seq2SeqBundle(Path(bundle), device_for(Path(bundle), provider), threads, max_new_tokens)
+    from olivepress.runtime.text import Conversation, open_text
+
     search: dict[str, Any] = {} if seed is None else {"random_seed": seed}
     if temperature is not None:
         search |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with logged("run"):
-        model = TextModel(Path(bundle), providers.load_best(Path(bundle), provider, threads))
+        model = open_text(Path(bundle), provider, threads)
     return Conversation(model, system, max_new_tokens, **search)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from olivepress.basics.errors import UsageError, nearest
 from olivepress.basics.progress import logged, say
-from olivepress.bundle import genai_config
+from olivepress.bundle import genai_config, plain
 from olivepress.runtime.transcripts import FORMATS, Transcript, as_timed_text
 
 
@@ -22,18 +22,17 @@ def transcripts(
     context: str | None = None,
 ) -> Iterator[Transcript]:
     """Yields each file's transcript as it is finished, in the order given."""
-    from olivepress.runtime import providers
     from olivepress.runtime.listeners import open_listener
     from olivepress.runtime.transcriber import Transcriber
 
-    if not genai_config.is_speech(Path(bundle)):
-        raise UsageError(f"{bundle} is a text model, so it takes no audio.")
+    if plain.task_of(Path(bundle)) != "speech":
+        raise UsageError(f"{bundle} is no speech model, so it takes no audio.")
     if batch_size is not None and batch_size < 1:
         raise UsageError("batch_size must be at least 1.")
     if (batch_size or 1) > 1 and genai_config.model_type(Path(bundle)) == genai_config.QWEN3_ASR:
         raise UsageError("GenAI runs Qwen3-ASR on one window at a time, so batch_size must be 1.")
     with logged("run"):
-        model = open_listener(Path(bundle), providers.load_best(Path(bundle), provider, threads), context)
+        model = open_listener(Path(bundle), provider, threads, context)
     transcriber = Transcriber(model, translate, timestamps, batch_size)
     return transcriber.transcribe(list(map(Path, audio)), [language] * len(audio))
 

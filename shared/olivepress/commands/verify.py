@@ -7,7 +7,7 @@ from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.layouts import readable
 from olivepress.basics.progress import logged
 from olivepress.basics.source import Source, find_source
-from olivepress.bundle import genai_config, manifest
+from olivepress.bundle import manifest, plain
 from olivepress.bundle.manifest import Manifest
 from olivepress.workflow.plan import READERS
 
@@ -26,7 +26,7 @@ def verify(
     from olivepress.bundle import contents
     from olivepress.workflow.tasks import VERIFIERS
 
-    folder, task = Path(bundle), genai_config.task_of(Path(bundle))
+    folder, task = Path(bundle), plain.task_of(Path(bundle))
     given = None if samples is None else READERS[task](Path(samples))
     recorded = manifest.read(folder)
     with logged("verify"):

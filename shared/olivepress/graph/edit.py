@@ -12,6 +12,27 @@ MICROSOFT = "com.microsoft"
 UNNAMED = "unnamed:"
 
 
+def fresh_name() -> str:
+    return f"{UNNAMED}{uuid.uuid4().hex}"
+
+
+def label(node: ir.Node) -> str:
+    """An unnamed node goes by its output."""
+    return node.name or node.outputs[0].name or ""
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    return [own.as_graph() for own in node.attributes.values() if own.type == ir.AttributeType.GRAPH]
+
+
+def with_inner_nodes(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for graph in subgraphs_of(node) for inner in graph.all_nodes())]
+
+
+def reads(node: ir.Node) -> set[ir.Value]:
+    return {value for own in with_inner_nodes(node) for value in own.inputs if value is not None}
+
+
 def is_constant(value: ir.Value | None) -> bool:
     return value is not None and ir.convenience.get_const_tensor(value) is not None
 
@@ -61,7 +82,7 @@ def downstream(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
     """The sources and all that depends on them."""
     reached = set(sources)
     for node in graph:
-        if reached.intersection(node.inputs):
+        if reached & reads(node):
             reached.update(node.outputs)
     return reached
 
@@ -74,6 +95,15 @@ def varying_values(graph: ir.Graph) -> set[ir.Value]:
 def is_linear(node: ir.Node) -> bool:
     """A product with a constant matrix, which is stored as [inputs, outputs]."""
     return node.op_type == "MatMul" and operand(node, 1).is_initializer() and len(shape_of(operand(node, 1))) == 2
+
+
+def weight_of(product: ir.Node) -> tuple[ir.Value, bool]:
+    """A MatMul's or Gemm's second input, from before a Transpose of it, and whether that is [outputs, inputs]."""
+    value, is_transposed = operand(product, 1), bool(attributes(product).get("transB"))
+    before = value.producer()
+    if before is not None and before.op_type == "Transpose" and is_constant(before.inputs[0]):
+        return operand(before, 0), is_transposed ^ (list(attributes(before).get("perm", [])) != [0, 1])
+    return value, is_transposed
 
 
 def bias_after(linear: ir.Node) -> ir.Value | None:
@@ -106,23 +136,23 @@ def declare(value: ir.Value, name: str, dtype: ir.DataType, *shape: int | str) -
 
 
 class Builder:
-    """Adds nodes in front of `anchor`."""
+    """Adds nodes in front of `anchor`. Constants go into `home`, which may be a graph around the anchor's."""
 
-    def __init__(self, anchor: ir.Node, prefix: str | None = None) -> None:
+    def __init__(self, anchor: ir.Node, prefix: str | None = None, home: ir.Graph | None = None) -> None:
         assert anchor.graph is not None
         self.graph = anchor.graph
-        self.anchor = anchor
+        self.anchor, self.home = anchor, self.graph if home is None else home
         self.prefix = prefix or anchor.name or anchor.op_type
 
     def constant(self, data: np.ndarray | ir.TensorProtocol, name: str | None = None) -> ir.Value:
         wanted = name or f"{self.prefix}.constant"
         name, suffix = wanted, 1
-        while name in self.graph.initializers:
+        while name in self.home.initializers:
             name, suffix = f"{wanted}_{suffix}", suffix + 1
         tensor = ir.Tensor(np.asarray(data, order="C")) if isinstance(data, np.ndarray) else data
         tensor.name = name
         value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
-        self.graph.register_initializer(value)
+        self.home.register_initializer(value)
         return value
 
     def integers(self, values: int | Sequence[Any]) -> ir.Value:
@@ -131,11 +161,18 @@ class Builder:
     def node(self, op_type: str, *inputs: ir.Value | None, domain: str = "", outputs: int = 1, **attrs: Any) -> ir.Node:
         node = ir.node(op_type, inputs, attrs, domain=domain, num_outputs=outputs, name=f"{self.prefix}/{op_type}")
         for output in node.outputs:
-            output.name = f"{UNNAMED}{uuid.uuid4().hex}"
+            output.name = fresh_name()
         if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
+            self.home.opset_imports.setdefault(domain, 1)
         self.graph.insert_before(self.anchor, node)
         return node
+
+    def copy(self, node: ir.Node) -> ir.Node:
+        made = self.node(node.op_type, *node.inputs, domain=node.domain, outputs=len(node.outputs))
+        made.attributes.update(node.attributes)
+        for old, new in zip(node.outputs, made.outputs, strict=True):
+            new.name = old.name and new.name
+        return made
 
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attrs: Any) -> ir.Value:
         return self.node(op_type, *inputs, domain=domain, outputs=1, **attrs).outputs[0]
@@ -150,5 +187,4 @@ def replace(old: ir.Node, new: ir.Value) -> None:
 def append(node: ir.Node, extend: Callable[[Builder, ir.Value], ir.Value]) -> None:
     """Put more work between a one-output node and all its consumers."""
     build = Builder(node)
-    copy = build.op(node.op_type, *node.inputs, domain=node.domain, **attributes(node))
-    replace(node, extend(build, copy))
+    replace(node, extend(build, build.copy(node).outputs[0]))

@@ -2,14 +2,16 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from olivepress.graph.edit import UNNAMED
+from olivepress.graph.edit import UNNAMED, is_constant, tensor_of
 
 GRAPH_FILE = "model.onnx"
+_LARGEST_PROTOBUF = 2e9
 
 
 def load(path: Path) -> ir.Model:
@@ -17,7 +19,7 @@ def load(path: Path) -> ir.Model:
     return ir.load(path)
 
 
-def remove_unused(model: ir.Model) -> None:
+def remove_unused(model: ir.Model, inputs_too: bool = False) -> None:
     """Drop the nodes, functions and initializers that no output depends on, in subgraphs too."""
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedFunctionsPass()(model)
@@ -29,21 +31,30 @@ def remove_unused(model: ir.Model) -> None:
         for name, value in list(graph.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del graph.initializers[name]
+    if inputs_too:
+        model.graph.inputs[:] = [v for v in model.graph.inputs if v.uses() or v.is_graph_output() or v.is_initializer()]
 
 
-def name_what_is_new(nodes: list[ir.Node]) -> None:
+def name_new_values(nodes: list[ir.Node]) -> None:
     """Outputs with an empty name keep it: that tells the runtime not to compute them."""
-    taken = {output.name for node in nodes for output in node.outputs}
+    taken = {value.name for node in nodes for value in (*node.inputs, *node.outputs) if value is not None}
     free = (name for number in itertools.count() if (name := f"v{number}") not in taken)
+    for output in (output for node in nodes for output in node.outputs if (output.name or "").startswith(UNNAMED)):
+        output.name = next(free)
+
+
+def name_nodes_apart(nodes: Iterable[ir.Node]) -> None:
     seen: Counter[str | None] = Counter()
     for node in nodes:
         while node.name and seen[node.name]:
             seen[node.name] += 1
             node.name = f"{node.name}_{seen[node.name]}"
         seen[node.name] += 1
-        for output in node.outputs:
-            if (output.name or "").startswith(UNNAMED):
-                output.name = next(free)
+
+
+def name_what_is_new(nodes: list[ir.Node]) -> None:
+    name_nodes_apart(nodes)
+    name_new_values(nodes)
 
 
 def tidy(model: ir.Model) -> None:
@@ -62,4 +73,18 @@ def save_in_place(model: ir.Model, path: Path) -> None:
 
 def save(model: ir.Model, path: Path) -> None:
     tidy(model)
-    ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=256)
+    save_as_it_is(model, path)
+
+
+def save_as_it_is(model: ir.Model, path: Path, in_one_file: bool = False) -> None:
+    """A model that is too large for one file gets a weight file in any case."""
+    if in_one_file and constant_bytes(model.graph) < _LARGEST_PROTOBUF:
+        ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
+    else:
+        ir.save(model, path, format="protobuf", external_data=f"{path.name}.data", size_threshold_bytes=256)
+
+
+def constant_bytes(graph: ir.Graph) -> int:
+    stored = [value for own in (graph, *graph.subgraphs()) for value in own.initializers.values()]
+    inline = [node.outputs[0] for node in graph.all_nodes() if node.op_type == "Constant"]
+    return sum(tensor_of(value).nbytes for value in stored + inline if is_constant(value))

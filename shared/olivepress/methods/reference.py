@@ -39,7 +39,8 @@ def load_model(checkpoint: Path, dtype: torch.dtype | str, layers: int | None = 
     config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     if layers is not None:
         config.get_text_config().num_hidden_layers = layers
-    model, loading = getattr(transformers, _CLASSES.get(config.model_type, "AutoModelForCausalLM")).from_pretrained(
+    general = "AutoModelForSeq2SeqLM" if getattr(config, "is_encoder_decoder", False) else "AutoModelForCausalLM"
+    model, loading = getattr(transformers, _CLASSES.get(config.model_type, general)).from_pretrained(
         checkpoint, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(loading["missing_keys"]):

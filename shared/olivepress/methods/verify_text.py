@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,9 @@ from olivepress.basics.samples import Sample
 from olivepress.bundle import contents
 from olivepress.methods import behaviour, fidelity, reference
 from olivepress.methods.expectations import record_logits
+from olivepress.methods.half_checks import load_checked
 from olivepress.runtime import providers
-from olivepress.runtime.text import TextModel
+from olivepress.runtime.text import TextModel, open_text
 
 _TOKENS_IN_SOFTWARE = 32
 _REPLIES_SHOWN = 3
@@ -30,13 +30,11 @@ def verify_text(
 
     memory.release()
 
-    def briefly(loaded: Any) -> list[Check]:
-        slow = TextModel(bundle, loaded)
-        found = fidelity.distance(slow, expected.early, "Checking float16 on WebGPU", _TOKENS_IN_SOFTWARE)
+    def briefly(slow: TextModel) -> list[Check]:
+        found = fidelity.distance(slow, expected.early, "Checking float16", _TOKENS_IN_SOFTWARE)
         return [fidelity.kl_check("float16 arithmetic", found, max_kl, slow.provider)]
 
-    loaded, checks = providers.load_for_checks(bundle, provider, briefly)
-    model = TextModel(bundle, loaded)
+    model, checks = load_checked(bundle, provider, open_text, briefly)
 
     checks += [behaviour.token_check(model, tokenizer), behaviour.stop_token_check(model, stops, tokenizer)]
     early = fidelity.distance(model, expected.early, "Comparing logits")

@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-import onnxruntime_genai as og
-
 from olivepress.basics.errors import UsageError
 from olivepress.bundle import genai_config
+from olivepress.runtime import providers
 from olivepress.runtime.qwen_speech import QwenModel
 from olivepress.runtime.speech import SpeechModel
 
 
-def open_listener(bundle: Path, loaded: og.Model, context: str | None = None) -> SpeechModel | QwenModel:
+def open_listener(
+    bundle: Path, provider: str | None, threads: int | None = None, context: str | None = None
+) -> SpeechModel | QwenModel:
+    loaded = providers.load_best(bundle, provider, threads)
     if genai_config.model_type(bundle) == genai_config.QWEN3_ASR:
         return QwenModel(bundle, loaded, context or "")
     if context is not None:

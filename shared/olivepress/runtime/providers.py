@@ -3,31 +3,22 @@
 import functools
 import importlib.util
 import json
-import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnxruntime_genai as og
-import psutil
 
-from olivepress.basics.checks import Check
 from olivepress.basics.devices import CPU, CUDA, WEBGPU, Device, device_named
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.bundle import genai_config
+from olivepress.runtime.sessions import default_threads
 
 # How GenAI reports a missing package, driver or adapter.
 _ABSENT = re.compile(
     "is not installed|not supported in this build|Failed to get a WebGPU adapter|Failed to load library"
     "|no CUDA-capable device|CUDA driver version is insufficient|Cuda interface not available"
 )
-
-
-def default_threads() -> int:
-    """One for each core that this process may use. GenAI's own default is half the logical cores."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 @functools.cache
@@ -88,19 +79,7 @@ def load_on_gpu(bundle: Path, threads: int | None = None) -> og.Model | None:
     return None
 
 
-def load_best(bundle: Path, provider: str | None, threads: int | None) -> og.Model:
+def load_best(bundle: Path, provider: str | None, threads: int | None = None) -> og.Model:
     if provider is not None:
         return load_on(bundle, device_named(provider), threads)
     return load_on_gpu(bundle, threads) or load_on(bundle, CPU, threads)
-
-
-def load_for_checks(
-    bundle: Path, provider: str | None, briefly: Callable[[og.Model], list[Check]]
-) -> tuple[og.Model, list[Check]]:
-    """A software adapter writes about a token a second, so it runs only `briefly`, and the CPU does the rest."""
-    model = load_best(bundle, provider, None)
-    if provider or model.device_type != "WebGPU" or os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") != "1":
-        return model, []
-    checks = briefly(model)
-    del model
-    return load_on(bundle, CPU), checks

@@ -14,6 +14,7 @@ import onnxruntime_genai as og
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.samples import Messages
 from olivepress.bundle import genai_config, tokenizer
+from olivepress.runtime import providers
 
 if TYPE_CHECKING:
     from olivepress.runtime.images import ImageInputs
@@ -188,3 +189,7 @@ class Conversation:
         self._capacity = min(2 * length, self._model.context)
         self._generator = self._model.generator(self._capacity, **self._search)
         return self._generator, 0
+
+
+def open_text(bundle: Path, provider: str | None, threads: int | None = None) -> TextModel:
+    return TextModel(bundle, providers.load_best(bundle, provider, threads))

@@ -9,6 +9,7 @@ from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import UsageError, nearest
 from olivepress.basics.files import read_json
 
+TAKE_SAMPLES = ("QuantizeWeights", "ExclusionSearch", "Parity", "QuantizeStatic")
 _INPUT_KEYS = ("type", "model_path", "load_kwargs")
 _SET_BY_US = ("output_dir", "cache_dir", "cache_config", "clean_cache", "workflow_id", "packaging_config", "engine")
 
@@ -36,8 +37,8 @@ class WorkflowConfig:
     def revision(self) -> str | None:
         return self.content["input_model"].get("load_kwargs", {}).get("revision") or None
 
-    def passes_of_type(self, pass_type: str) -> list[dict[str, Any]]:
-        return [step for step in self.content["passes"].values() if step["type"].lower() == pass_type.lower()]
+    def passes_of_type(self, *types: str) -> list[dict[str, Any]]:
+        return [step for step in self.content["passes"].values() if step["type"].lower() in map(str.lower, types)]
 
     @property
     def follows_another(self) -> bool:
@@ -72,7 +73,7 @@ def read_config(path: Path, device: Device, earlier: Sequence[str] = ()) -> Work
     # Paths in the file are relative to the file.
     if (path.parent / config.model / "config.json").is_file():
         content["input_model"]["model_path"] = str((path.parent / config.model).absolute())
-    for step in config.passes_of_type("QuantizeWeights"):
+    for step in config.passes_of_type(*TAKE_SAMPLES):
         if step.get("samples"):
             step["samples"] = str((path.parent / str(step["samples"])).absolute())
     return config
@@ -81,7 +82,9 @@ def read_config(path: Path, device: Device, earlier: Sequence[str] = ()) -> Work
 def _refuse_cpu_kernels(config: WorkflowConfig, device: Device) -> None:
     for name, step in config.content["passes"].items():
         used = [option for option in ("per_channel", "int8_cache") if step.get(option)]
-        for setting in used + [step["type"]] * (step in config.passes_of_type("ThinPadding")):
+        for setting in used + [step["type"]] * (
+            step in config.passes_of_type("ThinPadding", "ExclusionSearch", "QuantizeStatic")
+        ):
             raise config.fail(f"passes.{name}", f"{setting} is for the CPU, not for {device.name}.")
 
 

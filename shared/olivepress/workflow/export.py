@@ -39,7 +39,9 @@ def require_decoder(checkpoint: Path) -> None:
         raise OlivepressError("This checkpoint is already quantized. Build from the float checkpoint it came from.")
 
 
-def export_decoder(checkpoint: Path, folder: Path, exporters: Sequence[Exporter]) -> tuple[Exporter, list[Check]]:
+def export_decoder(
+    checkpoint: Path, folder: Path, exporters: Sequence[Exporter] = ("genai_builder", "mobius")
+) -> tuple[Exporter, list[Check]]:
     say("Running the source model")
     expected = record_logits(checkpoint, window=SHORT_POSITIONS)
     settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)

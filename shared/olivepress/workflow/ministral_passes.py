@@ -11,7 +11,7 @@ from olivepress.graph import io
 from olivepress.graph.float16 import convert_to_float16
 from olivepress.graph.ministral.token_table import drop_token_table
 from olivepress.methods.graph_inputs import range_feeds
-from olivepress.methods.ranges import peak_magnitudes
+from olivepress.methods.parity.repair import scan
 from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes
 from olivepress.workflow.export_ministral import export_text, export_vision
 
@@ -35,8 +35,9 @@ class ExportVisionAndEmbedding(FolderPass):
         notes: Notes = {"checks": list(map(asdict, export_vision(checkpoint, folder)))}
         for name in self.graphs if options.precision == "fp16" else ():
             whole = io.load(path := folder / f"{name}.onnx")
-            peaks = peak_magnitudes(path, range_feeds(whole.graph, checkpoint))
-            notes[f"{name}_kept_in_float32"] = convert_to_float16(whole.graph, peaks)
+            found = scan(path, range_feeds(whole.graph, checkpoint))
+            convert_to_float16(whole.graph, found.peaks, found.kept)
+            notes[f"{name}_kept_in_float32"] = found.kept
             (halved := folder / "halved").mkdir()
             io.save(whole, halved / path.name)
             for file in halved.iterdir():

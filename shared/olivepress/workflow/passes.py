@@ -12,7 +12,6 @@ from olivepress.basics.files import remembered_digest
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
 from olivepress.graph import embeddings, io, rotate
-from olivepress.graph.float16 import convert_to_float16
 from olivepress.graph.fuse_projections import fuse_projections
 from olivepress.graph.last_token import keep_last_token
 from olivepress.graph.qwen3_asr import encoder
@@ -22,14 +21,15 @@ from olivepress.graph.whisper.parts import is_whisper
 from olivepress.methods.any_graph import rewrite, survey
 from olivepress.methods.any_graph.options import GraphOptions
 from olivepress.methods.any_graph.tree import Tree
-from olivepress.methods.graph_inputs import calibration_for, range_feeds
+from olivepress.methods.graph_inputs import calibration_for
 from olivepress.methods.quantize.options import QuantizeOptions
 from olivepress.methods.quantize.pipeline import Job, quantize
-from olivepress.methods.ranges import peak_magnitudes
 from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes
 from olivepress.workflow.export import Exporter, export_decoder
+from olivepress.workflow.half_passes import Float16, Parity
 from olivepress.workflow.ministral_passes import DropTokenTable, ExportMinistralDecoder, ExportVisionAndEmbedding
 from olivepress.workflow.qwen3_asr_passes import ExportQwen3Asr, SplitQwen3Asr
+from olivepress.workflow.search_passes import ExclusionSearch, ExportSeq2Seq, SplitSeq2Seq
 from olivepress.workflow.whisper_passes import ExportWhisper, PrepareWhisper, SplitWhisper, ThinPadding
 
 
@@ -113,15 +113,6 @@ class LastTokenLogits(GraphPass):
         keep_last_token(graph)
 
 
-class Float16(GraphPass):
-    """float16 for GPUs. Nodes whose values come near its limit stay in float32."""
-
-    def edit(self, graph: ir.Graph, files: Files, options: NoOptions) -> Notes:
-        say("Looking for values that would overflow float16")
-        feeds = range_feeds(graph, files.checkpoint, files.head_size)
-        return {"kept_in_float32": convert_to_float16(graph, peak_magnitudes(files.graph, feeds))}
-
-
 class ConfigureGenAI(GraphPass):
     """Make genai_config.json fit the finished graph and the target device."""
 
@@ -142,5 +133,6 @@ PASSES = (
     *(ExportWhisper, PrepareWhisper, ThinPadding, SplitWhisper),
     *(ExportMinistralDecoder, ExportVisionAndEmbedding, DropTokenTable),
     *(ExportQwen3Asr, SplitQwen3Asr),
-    *(QuantizeWeights, QuantizeGraph, Float16),
+    *(QuantizeWeights, QuantizeGraph, ExclusionSearch, Float16, Parity),
+    *(ExportSeq2Seq, SplitSeq2Seq),
 )

@@ -3,24 +3,46 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from olivepress.basics.clips import Clip, read_clips
+from olivepress.basics.clips import read_clips
 from olivepress.basics.devices import DEVICES, Device
 from olivepress.basics.errors import UsageError
+from olivepress.basics.examples import read_examples
 from olivepress.basics.files import read_text
-from olivepress.basics.questions import Question, read_questions
+from olivepress.basics.questions import read_questions
 from olivepress.basics.samples import read_samples
-from olivepress.workflow.config import WorkflowConfig, read_config
+from olivepress.bundle.plain import Task
+from olivepress.workflow.config import TAKE_SAMPLES, WorkflowConfig, read_config
 
-Task = Literal["text", "speech", "vision"]
-READERS: dict[Task, Any] = {"text": read_samples, "speech": read_clips, "vision": read_questions}
+READERS: dict[Task, Any] = {
+    "text": read_samples,
+    "speech": read_clips,
+    "vision": read_questions,
+    "seq2seq": read_examples,
+    "image": read_examples,
+}
 _TASKS: dict[str, Task] = {
     "ExportDecoder": "text",
     "ExportWhisper": "speech",
     "ExportQwen3Asr": "speech",
     "ExportMinistralDecoder": "vision",
+    "ExportSeq2Seq": "seq2seq",
+    "ExportClassifier": "image",
 }
+_BY_MODEL_TYPE = {
+    "whisper": "ExportWhisper",
+    "qwen3_asr": "ExportQwen3Asr",
+    "mistral3": "ExportMinistralDecoder",
+    **dict.fromkeys(("t5", "mt5", "bart", "marian"), "ExportSeq2Seq"),
+}
+
+
+def exporter_for(config: dict[str, Any]) -> str:
+    """By a checkpoint's config.json."""
+    if "pretrained_cfg" in config or any("ForImageClassification" in own for own in config.get("architectures") or []):
+        return "ExportClassifier"
+    return _BY_MODEL_TYPE.get(config.get("model_type", ""), "ExportDecoder")
 
 
 @dataclass
@@ -43,14 +65,17 @@ class Plan:
     def quantizers(self) -> list[dict[str, Any]]:
         return [step for config in self.configs for step in config.passes_of_type("QuantizeWeights")]
 
+    def samplers(self) -> list[dict[str, Any]]:
+        return [step for config in self.configs for step in config.passes_of_type(*TAKE_SAMPLES)]
+
     def sample_files(self) -> list[Path]:
         """Every file that the samples consist of. Reads them, so that a bad one is refused before any work."""
-        paths = dict.fromkeys(Path(step["samples"]) for step in self.quantizers() if step.get("samples"))
+        paths = dict.fromkeys(Path(step["samples"]) for step in self.samplers() if step.get("samples"))
         return [file for path in paths for file in [path] * path.is_file() + media_of(READERS[self.task](path))]
 
 
 def media_of(rows: Sequence[Any]) -> list[Path]:
-    return [row.audio if isinstance(row, Clip) else row.image for row in rows if isinstance(row, Clip | Question)]
+    return [file for row in rows for key in ("audio", "image", "tensors") if (file := getattr(row, key, None))]
 
 
 def device_in(config: Path) -> Device:
@@ -74,14 +99,18 @@ def read_plan(paths: Sequence[Path], device: Device, model: str | None) -> Plan:
 
 
 def apply_flags(plan: Plan, samples: Path | None, max_size: float | None, effort: str | None) -> None:
-    flags = {"samples": samples and str(samples.absolute()), "max_size": max_size, "effort": effort}
-    given = {key: value for key, value in flags.items() if value is not None}
     main = plan.main.passes_of_type("QuantizeWeights")
-    if given and not main:
-        flag = next(iter(given)).replace("_", "-")
-        raise UsageError(f"--{flag} would have no effect: {plan.main.path} has no QuantizeWeights pass.")
-    for step in plan.quantizers():
-        step.update({key: value for key, value in given.items() if key != "max_size"})
+    for flag, given, takers in (
+        ("samples", samples, plan.samplers()),
+        ("max-size", max_size, main),
+        ("effort", effort, main),
+    ):
+        if given is not None and not takers:
+            raise UsageError(f"--{flag} would have no effect: {plan.main.path} has no QuantizeWeights pass.")
+    for step in plan.samplers() if samples else ():
+        step["samples"] = str(Path(str(samples)).absolute())
+    for step in plan.quantizers() if effort else ():
+        step["effort"] = effort
     for step in main:
         if max_size is not None:
             step["max_size"] = max_size

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import pydantic
 
 from olivepress.basics.errors import OlivepressError, nearest
 from olivepress.basics.files import (
@@ -22,6 +21,7 @@ from olivepress.basics.files import (
     remembered_digest,
     writing_to,
 )
+from olivepress.basics.options import validated
 from olivepress.basics.samples import write_rows
 from olivepress.basics.staging import exclusive
 from olivepress.graph import io
@@ -62,13 +62,8 @@ def validate(config: WorkflowConfig) -> None:
         pass_class = registry.import_pass_module(step["type"])
         options = {key: value for key, value in step.items() if key not in RunPassConfig.model_fields}
         config.require_keys(f"passes.{name}", options, pass_class.default_config(DEFAULT_CPU_ACCELERATOR))
-        try:
-            if pass_class in PASSES:
-                pass_class.Options(**options)
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, ("passes", name, *problem["loc"])))
-            raise config.fail(where, f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.") from None
+        if pass_class in PASSES:
+            validated(pass_class.Options, options, f"{config.path}: passes.{name}.")
 
 
 def work_folders() -> list[Path]:

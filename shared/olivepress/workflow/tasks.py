@@ -9,20 +9,19 @@ from olivepress.basics.errors import UsageError
 from olivepress.basics.files import copy_plain
 from olivepress.bundle import contents, genai_config, vision_files
 from olivepress.graph import io
+from olivepress.methods.seq2seq.verify import verify_seq2seq
 from olivepress.methods.speech.verify import verify_speech
 from olivepress.methods.verify_text import verify_text
 from olivepress.methods.vision.verify import verify_vision
-from olivepress.workflow import export, export_ministral, export_qwen3_asr, export_whisper
+from olivepress.workflow import export_ministral
 from olivepress.workflow.plan import Plan, Task
 
-# By exporter. Each refuses a checkpoint by its settings.
-REQUIREMENTS: dict[str, Callable[[Path], None]] = {
-    "ExportDecoder": export.require_decoder,
-    "ExportWhisper": export_whisper.require_whisper,
-    "ExportQwen3Asr": export_qwen3_asr.require_qwen3_asr,
-    "ExportMinistralDecoder": export_ministral.require_ministral,
+VERIFIERS: dict[Task, Callable[..., Verdict]] = {
+    "text": verify_text,
+    "speech": verify_speech,
+    "vision": verify_vision,
+    "seq2seq": verify_seq2seq,
 }
-VERIFIERS: dict[Task, Callable[..., Verdict]] = {"text": verify_text, "speech": verify_speech, "vision": verify_vision}
 
 
 def gather(plan: Plan, folders: dict[str, Path], checkpoint: Path, bundle: Path) -> None:

@@ -6,11 +6,11 @@ import onnx_ir as ir
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import track
 from olivepress.graph import edit, io
-from olivepress.graph.edit import MICROSOFT, Builder, operand
+from olivepress.graph.edit import MICROSOFT, Builder, label, operand
 from olivepress.graph.nbits import pack, unpack
 from olivepress.methods.any_graph.nearest import round_blocks
 from olivepress.methods.any_graph.options import GraphOptions
-from olivepress.methods.any_graph.survey import Survey, Weight, label
+from olivepress.methods.any_graph.survey import Survey, Weight
 
 # The first with blocks and 4 bits in DequantizeLinear.
 _QDQ_OPSET, _QDQ_IR_VERSION = 21, 10

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
 from olivepress.graph import edit
-from olivepress.graph.edit import operand
+from olivepress.graph.edit import label
+from olivepress.graph.io import constant_bytes
 from olivepress.methods.any_graph.options import GraphOptions
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -47,11 +48,6 @@ class Survey:
         return {node for nodes in self.chosen.values() for node in nodes}
 
 
-def label(node: ir.Node) -> str:
-    """An unnamed node goes by its output."""
-    return node.name or node.outputs[0].name or ""
-
-
 def survey(graph: ir.Graph, options: GraphOptions) -> Survey:
     products = [node for node in graph.all_nodes() if node.op_type in ("MatMul", "Gemm") and not node.domain]
     _require_matches(list(map(label, products)), options)
@@ -86,15 +82,9 @@ def _require_matches(names: list[str], options: GraphOptions) -> None:
 
 def _weight_of(node: ir.Node, options: GraphOptions) -> Weight | str:
     """Or why there is none."""
-    attrs, value = edit.attributes(node), operand(node, 1)
-    is_transposed, before = bool(attrs.get("transB")), value.producer()
-    if before is not None and before.op_type == "Transpose" and edit.is_constant(before.inputs[0]):
-        if not options.fold_transposed_weights:
-            return "the weight is behind a Transpose, and folding is off"
-        value, is_transposed = (
-            operand(before, 0),
-            is_transposed ^ (list(edit.attributes(before).get("perm", [])) != [0, 1]),
-        )
+    attrs, (value, is_transposed) = edit.attributes(node), edit.weight_of(node)
+    if value is not node.inputs[1] and not options.fold_transposed_weights:
+        return "the weight is behind a Transpose, and folding is off"
     if not edit.is_constant(value):
         return "the second input is not a constant"
     if value.is_graph_input():
@@ -130,12 +120,6 @@ def _only_feeds(value: ir.Value, nodes: set[ir.Node]) -> bool:
         (user in nodes and index == 1) or (user.op_type == "Transpose" and _only_feeds(user.outputs[0], nodes))
         for user, index in value.uses()
     )
-
-
-def constant_bytes(graph: ir.Graph) -> int:
-    stored = [value for own in (graph, *graph.subgraphs()) for value in own.initializers.values()]
-    inline = [node.outputs[0] for node in graph.all_nodes() if node.op_type == "Constant"]
-    return sum(edit.tensor_of(value).nbytes for value in stored + inline if edit.is_constant(value))
 
 
 def _stored_bytes(weight: Weight, options: GraphOptions) -> int:

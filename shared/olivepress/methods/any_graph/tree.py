@@ -1,5 +1,6 @@
 """A user's folder of exported graphs: find the one to quantize, read it, and copy the rest."""
 
+import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -23,13 +24,21 @@ class Tree:
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
             raise UsageError(f"The input {root} is not a folder.")
-        self.root, self.files = root, list[Path]()
+        self.root = root
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        root, files = self.root, list[Path]()
         for folder, _, names in os.walk(root, followlinks=True):
             here = Path(folder).absolute()
             if any(here.samefile(parent) for parent in here.parents[: len(Path(folder).relative_to(root).parts)]):
                 raise UsageError(f"{folder} links to a folder that holds it.")
-            self.files += [Path(folder, name).relative_to(root) for name in sorted(names)]
-        self.graphs = [path for path in self.files if path.suffix.lower() == ".onnx"]
+            files += [Path(folder, name).relative_to(root) for name in sorted(names)]
+        return files
+
+    @property
+    def graphs(self) -> list[Path]:
+        return [path for path in self.files if path.suffix.lower() == ".onnx"]
 
     def refuse_overlap(self, output: Path) -> None:
         for path in (self.root, *(self.root / own for name in self.files for own in (name.parent, name))):
@@ -80,12 +89,22 @@ class Tree:
 
     def _weight_file(self, graph: Path, tensor: ir.ExternalTensor) -> Path:
         name = Path(os.path.normpath(graph.parent / tensor.location))
-        if name not in self.files:
+        if name.is_absolute() or ".." in name.parts or not (self.root / name).is_file():
             raise OlivepressError(f"{graph} keeps its weights in {tensor.location}, which is not in {self.root}.")
         if (size := (self.root / name).stat().st_size) < (needed := (tensor.offset or 0) + tensor.nbytes):
             refuse_lfs_pointer(self.root / name)
             raise OlivepressError(f"{self.root / name} is truncated: it has {size} bytes and needs at least {needed}.")
         return name
+
+
+def load_graph(path: Path) -> ir.Model:
+    return load_with_files(path)[0]
+
+
+def load_with_files(path: Path) -> tuple[ir.Model, list[Path]]:
+    """One graph of a user's, and every file that it consists of."""
+    model, weights = Tree(path.parent).load(Path(path.name))
+    return model, [path, *(path.parent / name for name in sorted(weights))]
 
 
 def _external(model: ir.Model) -> Iterator[tuple[ir.ExternalTensor, Callable[[ir.TensorProtocol], None]]]:

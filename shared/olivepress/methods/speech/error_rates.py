@@ -15,11 +15,10 @@ class Scorer:
         self._english = EnglishTextNormalizer(read_json(spellings) if spellings.exists() else {})
         self._other = BasicTextNormalizer()
 
+    def normalized(self, text: str, language: str | None) -> str:
+        return " ".join((self._english if language in ("en", None) else self._other)(text).split())
+
     def rates(self, wanted: Sequence[str], got: Sequence[str], languages: Sequence[str | None]) -> tuple[float, float]:
         """WER and CER: all errors over all words, so that a long clip counts for more than a short one."""
-        normalizers = [self._english if language in ("en", None) else self._other for language in languages]
-        said, heard = [
-            [" ".join(normalize(text).split()) for text, normalize in zip(side, normalizers, strict=True)]
-            for side in (wanted, got)
-        ]
+        said, heard = (list(map(self.normalized, side, languages)) for side in (wanted, got))
         return round(float(jiwer.wer(said, heard)), 4), round(float(jiwer.cer(said, heard)), 4)

@@ -12,10 +12,12 @@ from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.clips import Clip, read_clips
 from olivepress.basics.progress import say
 from olivepress.bundle import contents
+from olivepress.methods.half_checks import load_checked
 from olivepress.methods.speech import HELD_OUT, fidelity, qwen
 from olivepress.methods.speech.calibration import load_source
 from olivepress.methods.speech.error_rates import Scorer
 from olivepress.runtime import providers
+from olivepress.runtime.decoding import Listener
 from olivepress.runtime.listeners import open_listener
 from olivepress.runtime.transcriber import Transcriber
 from olivepress.runtime.transcripts import Transcript
@@ -33,6 +35,11 @@ def verify_speech(
     source = load_source(checkpoint)
     kind: Any = qwen if isinstance(source, qwen.QwenSource) else fidelity
     clips = list(samples or read_clips(HELD_OUT))
+    if not samples and not _knows_english(
+        source, Scorer(checkpoint), min(clips, key=lambda clip: len(clip.text or ""))
+    ):
+        # Its words mean nothing here, and it is likely to write to the end of every window.
+        clips = sorted(clips, key=lambda clip: len(clip.text or ""))[:2]
     languages, paths = [source.tokens.language_code(clip.language) for clip in clips], [clip.audio for clip in clips]
     spread = slice(None, None, -(-len(clips) // _CLIPS_COMPARED))
     heard = kind.record(source, clips[spread], languages[spread])
@@ -44,11 +51,10 @@ def verify_speech(
 
     def briefly(slow: Any) -> list[Check]:
         shortest = min(heard, key=lambda own: len(own.samples))
-        found = kind.compare(open_listener(bundle, slow), [shortest], max_kl, _TOKENS_IN_SOFTWARE)[0]
+        found = kind.compare(slow, [shortest], max_kl, _TOKENS_IN_SOFTWARE)[0]
         return [replace(check, name=f"float16 arithmetic, {check.name}") for check in found if check.provider]
 
-    loaded, checks = providers.load_for_checks(bundle, provider, briefly)
-    model = open_listener(bundle, loaded)
+    model, checks = load_checked(bundle, provider, open_listener, briefly)
     checks.append(kind.token_check(bundle, model, heard[0]))
     found, distance = kind.compare(model, heard, None if contents.is_exact(bundle) else max_kl)
     checks += found
@@ -67,6 +73,11 @@ def verify_speech(
         for clip, own, other in zip(clips[:_SHOWN], ours, theirs, strict=False)
     ]
     return Verdict(checks, figures | {"threads": providers.default_threads()}, shown)
+
+
+def _knows_english(source: Listener, scorer: Scorer, clip: Clip) -> bool:
+    (heard,) = Transcriber(source).transcribe([clip.audio], [clip.language])
+    return scorer.rates([clip.text or ""], [heard.text], [clip.language])[0] < 1
 
 
 def _error_rates(

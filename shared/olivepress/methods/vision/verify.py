@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from olivepress.basics import memory
 from olivepress.basics.checks import Check, Verdict
@@ -11,11 +10,11 @@ from olivepress.basics.progress import say, track
 from olivepress.basics.questions import Question
 from olivepress.bundle import contents
 from olivepress.methods import reference
+from olivepress.methods.half_checks import load_checked
 from olivepress.methods.verify_text import verify_text
 from olivepress.methods.vision import answers, fidelity, source
-from olivepress.runtime import providers
 from olivepress.runtime.images import open_image
-from olivepress.runtime.text import Conversation, TextModel
+from olivepress.runtime.text import Conversation, TextModel, open_text
 
 _ANSWER_TOKENS, _TOKENS_IN_SOFTWARE = 32, 2
 _ACCURACY_MARGIN = 0.1
@@ -38,12 +37,11 @@ def verify_vision(
     theirs = _source_answers(checkpoint, preparer, samples) if samples else []
     memory.release()
 
-    def briefly(slow: Any) -> list[Check]:
-        found = fidelity.compare(TextModel(bundle, slow), small, max_kl, _TOKENS_IN_SOFTWARE)[:2]
+    def briefly(slow: TextModel) -> list[Check]:
+        found = fidelity.compare(slow, small, max_kl, _TOKENS_IN_SOFTWARE)[:2]
         return [replace(check, name=f"float16 arithmetic, {check.name}") for check in found]
 
-    loaded, checks = providers.load_for_checks(bundle, provider, briefly)
-    model = TextModel(bundle, loaded)
+    model, checks = load_checked(bundle, provider, open_text, briefly)
     verdict.checks += checks
     verdict.checks += fidelity.compare(model, seen, None if contents.is_exact(bundle) else max_kl)
     verdict.checks += fidelity.app_checks(model, seen[0], preparer.cell, preparer.config.vision_config.image_size)

@@ -1,0 +1,103 @@
+"""Lower the precision of chosen nodes: for good, or behind switches that are set for each run."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import onnx_ir as ir
+
+from olivepress.graph import io
+from olivepress.graph.edit import Builder, label
+
+SWITCHES = "switches"
+
+
+class Scheme(Protocol):
+    def applies_to(self, node: ir.Node) -> bool: ...
+
+    def weight(self, node: ir.Node) -> ir.Value | None: ...
+
+    def saved_bytes(self, weight: ir.Value) -> int: ...
+
+    def lowered(self, build: Builder, node: ir.Node) -> list[ir.Value]:
+        """What stands in for the node's outputs."""
+
+
+@dataclass
+class Unit:
+    """Nodes that share a weight or a name, and so are lowered or spared together."""
+
+    names: list[str]
+    op_types: list[str]
+    cost: int
+    """The bytes that sparing them adds."""
+
+
+def find_units(graph: ir.Graph, scheme: Scheme, subgraphs: bool = True) -> list[Unit]:
+    """In the order of the graph."""
+    homes: dict[str | ir.Value, dict[ir.Node, None]] = {}
+    nodes = [node for node in (graph.all_nodes() if subgraphs else graph) if scheme.applies_to(node)]
+
+    def keys(node: ir.Node) -> list[str | ir.Value]:
+        return [label(node), *filter(None, [scheme.weight(node)])]
+
+    for node in nodes:
+        group = {member: None for key in keys(node) for member in homes.get(key, ())} | {node: None}
+        homes |= {key: group for member in group for key in keys(member)}
+    return [
+        Unit(
+            list(dict.fromkeys(map(label, group))),
+            sorted({node.op_type for node in group}),
+            sum(map(scheme.saved_bytes, {weight for node in group if (weight := scheme.weight(node))})),
+        )
+        for group in {id(homes[label(node)]): homes[label(node)] for node in nodes}.values()
+    ]
+
+
+def lower(model: ir.Model, scheme: Scheme, names: Container[str]) -> None:
+    for node in _chosen(model, scheme, names):
+        _stand_in(node, scheme.lowered(Builder(node, label(node), model.graph), node))
+    _tidy(model)
+
+
+def add_switches(model: ir.Model, scheme: Scheme, switch_of: Mapping[str, int]) -> None:
+    """A new input of booleans says which units are lowered, so one session serves every trial."""
+    if not model.graph.inputs or model.graph.inputs[-1].name != SWITCHES:
+        model.graph.inputs.append(ir.val(SWITCHES, ir.DataType.BOOL, ir.Shape(["units"])))
+    switches = model.graph.inputs[-1]
+    for node in _chosen(model, scheme, switch_of):
+        used, branches = [at for at, output in enumerate(node.outputs) if output.name], {}
+        for key in ("then_branch", "else_branch"):
+            branch = ir.Graph([], [], nodes=[anchor := ir.node("Identity", [None])], name=key)
+            build = Builder(anchor, label(node), model.graph)
+            if key == "then_branch":
+                made: Sequence[ir.Value] = scheme.lowered(build, node)
+            else:
+                # Under its own name, so that a second scheme can be switched in behind the first.
+                made, branch[0].name = build.copy(node).outputs, label(node)
+            branch.outputs.extend(made[at] for at in used)
+            branch.remove(anchor)
+            branches[key] = branch
+        build = Builder(node, label(node), model.graph)
+        switch = build.op("Gather", switches, build.integers(switch_of[label(node)]))
+        chosen = iter(build.node("If", switch, outputs=len(used), **branches).outputs)
+        _stand_in(node, [next(chosen) if output.name else output for output in node.outputs])
+    _tidy(model)
+
+
+def _chosen(model: ir.Model, scheme: Scheme, names: Container[str]) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if label(node) in names and scheme.applies_to(node)]
+
+
+def _stand_in(node: ir.Node, values: list[ir.Value]) -> None:
+    assert node.graph is not None
+    old, new = zip(*(pair for pair in zip(node.outputs, values, strict=True) if pair[0].name), strict=True)
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], old, new)
+
+
+def _tidy(model: ir.Model) -> None:
+    """Nodes that were there keep their names, even where two branches of an If share one."""
+    io.remove_unused(model)
+    io.name_new_values(list(model.graph.all_nodes()))
+    for graph in model.graphs():
+        io.name_nodes_apart(graph)

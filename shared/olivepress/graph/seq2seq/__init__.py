@@ -1,0 +1,1 @@
+"""The graphs of T5, BART and Marian."""

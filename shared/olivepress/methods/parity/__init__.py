@@ -1,0 +1,1 @@
+"""Which parts of a model must stay in float32 when the rest goes to float16."""

@@ -1,0 +1,1 @@
+"""Find the few nodes that must keep their precision."""

@@ -1,0 +1,1 @@
+"""Proving text-to-text models."""

@@ -1,0 +1,82 @@
+"""A text-to-text model in PyTorch, and the built-in prompts for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from olivepress.basics.clips import read_clips
+from olivepress.basics.errors import UsageError
+from olivepress.basics.examples import Example
+from olivepress.basics.files import read_json
+from olivepress.basics.progress import track
+from olivepress.bundle import genai_config
+from olivepress.methods import probes
+from olivepress.methods.speech import CALIBRATION, HELD_OUT
+
+CHECKED_TOKENS = 64
+_GREEDY_SETTINGS = (
+    *("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id"),
+    *("forced_eos_token_id", "bad_words_ids", "suppress_tokens", "min_length", "no_repeat_ngram_size"),
+    "repetition_penalty",
+)
+
+
+def generation_settings(checkpoint: Path) -> dict[str, Any]:
+    """Those that bear on greedy decoding. Older checkpoints keep them in config.json."""
+    own = checkpoint / genai_config.GENERATION
+    settings = read_json(own if own.exists() else checkpoint / "config.json")
+    return {key: settings[key] for key in _GREEDY_SETTINGS if settings.get(key) is not None}
+
+
+def task_prefixes(checkpoint: Path) -> dict[str, str]:
+    tasks = read_json(checkpoint / "config.json").get("task_specific_params") or {}
+    return {task: own["prefix"] for task, own in tasks.items() if own.get("prefix")}
+
+
+def _prompts(checkpoint: Path, clips: Path, questions: Sequence[str]) -> list[Example]:
+    """What the built-in clips say, for each of the model's tasks in turn, with questions between them."""
+    prefixes, prompts = list(task_prefixes(checkpoint).values()) or [""], []
+    for at, clip in enumerate(read_clips(clips)):
+        prompts += [f"{prefixes[at % len(prefixes)]}{clip.text}", *questions[at : at + 1]]
+    return list(map(Example, prompts))
+
+
+def calibration(checkpoint: Path) -> list[Example]:
+    lines = resources.files("olivepress.methods").joinpath("quantize/openings.txt").read_text("utf-8").splitlines()
+    return _prompts(checkpoint, CALIBRATION, [line[1:] for line in lines if line.startswith("?")][:12])
+
+
+def held_out(checkpoint: Path) -> list[Example]:
+    return _prompts(checkpoint, HELD_OUT, probes.QUESTIONS)
+
+
+def require_text(examples: Sequence[Example]) -> Sequence[Example]:
+    if not all(isinstance(example.input, str) for example in examples):
+        raise UsageError('This model takes text, so each sample needs an "input".')
+    return examples
+
+
+@dataclass
+class Written:
+    prompt: list[int]
+    reply: list[int]
+    """From the start token on."""
+    logits: np.ndarray
+    text: str
+
+
+def record(model: Any, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Written]:
+    found = []
+    for example in track(examples, "Running the source model"):
+        inputs = tokenizer(example.input, return_tensors="pt", return_token_type_ids=False)
+        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": most_tokens}
+        result = model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
+        reply, logits = result.sequences[0].tolist(), np.concatenate(result.logits)
+        found.append(
+            Written(inputs["input_ids"][0].tolist(), reply, logits, tokenizer.decode(reply, skip_special_tokens=True))
+        )
+    return found

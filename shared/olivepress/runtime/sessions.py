@@ -1,0 +1,88 @@
+"""Open plain ONNX graphs in ONNX Runtime, on a chosen execution provider."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import psutil
+
+from olivepress.basics.devices import CPU, WEBGPU, Device, device_named
+from olivepress.basics.errors import OlivepressError, first_line
+from olivepress.bundle import plain
+
+Feeds = dict[str, np.ndarray]
+
+
+def default_threads() -> int:
+    """One for each core that this process may use. GenAI's own default is half the logical cores."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def is_software(provider: str) -> bool:
+    """A software adapter has true float16, and a speed that says nothing."""
+    return provider == WEBGPU.provider and os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER") == "1"
+
+
+@functools.cache
+def _webgpu_devices() -> list[ort.OrtEpDevice]:
+    if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+        return []
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("olivepress-webgpu", plugin.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()][:1]
+
+
+def is_present(device: Device) -> bool:
+    return bool(_webgpu_devices()) if device is WEBGPU else device.onnxruntime_provider in ort.get_available_providers()
+
+
+def best_device(own: Device) -> Device:
+    """A GPU bundle's own provider, or else WebGPU, whose float16 is real too, or else the CPU."""
+    candidates = [] if own is CPU else [own, WEBGPU]
+    return next(filter(is_present, candidates), CPU)
+
+
+def device_for(bundle: Path, provider: str | None) -> Device:
+    return device_named(provider) if provider else best_device(plain.device_of(bundle))
+
+
+class Session:
+    def __init__(self, graph: Path, device: Device = CPU, threads: int | None = None, spin: bool = True) -> None:
+        """`spin` keeps idle threads awake, which pays only where one session does nearly all the work."""
+        if not is_present(device):
+            raise OlivepressError(f"The {device.provider} provider is not available on this machine.")
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads or default_threads(), 3
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+        if device is WEBGPU:
+            options.add_provider_for_devices(_webgpu_devices(), {})
+        try:
+            providers = None if device is WEBGPU else [device.onnxruntime_provider]
+            self.runtime = ort.InferenceSession(graph, options, providers, enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's own errors share no base class.
+            raise OlivepressError(
+                f"ONNX Runtime cannot load {graph} on {device.provider}: {first_line(error)}"
+            ) from error
+        if self.runtime.get_providers()[0] != device.onnxruntime_provider:
+            raise OlivepressError(f"ONNX Runtime could not put {graph} on {device.provider}.")
+        self.inputs = {value.name: value for value in self.runtime.get_inputs()}
+        self.outputs = [value.name for value in self.runtime.get_outputs()]
+        self._types = {name: numpy_type(value.type) for name, value in self.inputs.items()}
+
+    def run(self, feeds: Mapping[str, np.ndarray], outputs: list[str] | None = None) -> Feeds:
+        """Takes the feeds that the graph has inputs for, in the types that it wants."""
+        with np.errstate(over="ignore"):
+            given = {name: np.asarray(feeds[name], dtype) for name, dtype in self._types.items()}
+        return dict(zip(outputs or self.outputs, self.runtime.run(outputs, given), strict=True))
+
+
+def numpy_type(described: str) -> np.dtype:
+    """From a description such as `tensor(float)`."""
+    name = described.removeprefix("tensor(").removesuffix(")")
+    return np.dtype({"float": "float32", "string": "object"}.get(name, name))

@@ -1,0 +1,69 @@
+"""From a model to its table of float16 experiments, their statistics and the report."""
+
+from pathlib import Path
+from typing import Any
+
+from olivepress.basics.devices import CPU, CUDA, Device
+from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.basics.files import replace_file, scratch_folder
+from olivepress.basics.source import find_source
+from olivepress.graph import io
+from olivepress.graph.float16 import FULL
+from olivepress.methods.any_graph.tree import load_graph
+from olivepress.methods.parity import table
+from olivepress.methods.parity.sweep import Sweep
+from olivepress.methods.ranges import value_types
+from olivepress.methods.search.inputs import checkpoint_beside, feeds_for_file
+from olivepress.runtime.sessions import best_device
+
+
+def gpu() -> Device:
+    if (device := best_device(CUDA)) is CPU:
+        raise OlivepressError("--use_gpu needs CUDA or WebGPU, and neither is here. Without it, float16 is emulated.")
+    return device
+
+
+def measure(
+    model: str, sweep: Sweep, test_cases: int | None, samples: Path | None, export: Path | None, external: bool
+) -> dict[str, Any]:
+    path, name = Path(model).expanduser(), model
+    with scratch_folder() as folder:
+        if path.suffix.lower() == ".onnx":
+            if not path.is_file():
+                raise UsageError(f"There is no graph {path}.")
+            io.save_as_it_is(load_graph(path), graph := folder / io.GRAPH_FILE)
+            count, name = sweep.runs * (test_cases or 16), path.name
+            cases, inputs = feeds_for_file(graph, checkpoint_beside(path), samples, count)
+        else:
+            from olivepress.methods.graph_inputs import is_text, sample_feeds
+            from olivepress.workflow.exports import exported
+
+            whole, checkpoint = exported(source := find_source(model))
+            io.save_as_it_is(loaded := io.load(whole), folder / io.GRAPH_FILE)
+            count, name = sweep.runs * (test_cases or (16 if is_text(loaded.graph) else 3)), source.name
+            cases, inputs = sample_feeds(whole, checkpoint, count, samples), "samples" if samples else "built-in"
+        if len(cases) < sweep.runs:
+            raise UsageError(f"There are {len(cases)} samples, too few for {sweep.runs} runs. Lower --runs.")
+        found, recommended = sweep.run(folder, cases)
+        if export:
+            repaired = io.load(folder / io.GRAPH_FILE)
+            recommended.apply(repaired.graph, {name for name, dtype in value_types(repaired).items() if dtype == FULL})
+            export.parent.mkdir(parents=True, exist_ok=True)
+            io.tidy(repaired)
+            io.save_as_it_is(repaired, export, in_one_file=not external)
+    shared = {"model_name": name, "inputs": inputs, "test_cases": len(cases) // sweep.runs, "runs": sweep.runs}
+    return found | {"rows": [row | shared for row in found["rows"]], "model": name, "inputs": inputs}
+
+
+def conclude(found: dict[str, Any], csv: Path, write_table: bool) -> dict[str, Any]:
+    from olivepress.bundle import report
+
+    pairs = table.pairwise(found["rows"])
+    if write_table:
+        replace_file(csv, table.as_csv(found["rows"], table.COLUMNS))
+    replace_file(stats := csv.with_suffix(".stats.csv"), table.as_csv(pairs, table.STATS_COLUMNS))
+    found = found | {"rows": table.ranked(found["rows"], pairs), "csv": str(csv), "stats": str(stats)}
+    # The table alone does not hold the range scan, so ranking it again leaves an earlier report as it is.
+    if write_table or not csv.with_suffix(".report.html").exists():
+        report.write_parity(csv.with_suffix(".report.html"), found)
+    return found | {"report": str(csv.with_suffix(".report.html"))}
