@@ -1,58 +1,83 @@
 # make llm, make gpt2-cuda, make llm MODEL=HuggingFaceTB/SmolLM2-360M-Instruct MAX_SIZE=230. See `make help`.
+# From another folder, `make -f CHECKOUT/Makefile TARGET` also finds the recipes there.
 PYTHON ?= python3
+quoted = '$(subst ','\'',$(1))'
+CHECKOUT := $(call quoted,$(shell cd "$$(dirname $(call quoted,$(strip $(MAKEFILE_LIST))))" && pwd))
 BIN := .venv/bin
-READY := .venv/ready
+OLIVEPRESS := $(CHECKOUT)/$(BIN)/olivepress
 DEVICES := cpu_and_mobile cuda webgpu
-RECIPES := $(notdir $(patsubst %/optimize.py,%,$(wildcard */optimize.py recipes/*/optimize.py)))
+RECIPES := $(sort $(shell for home in $(CHECKOUT) .; do (cd "$$home" && ls -d */optimize.py recipes/*/optimize.py 2>/dev/null); done \
+	| grep -v '[ :;=%$$]' | sed 's|/optimize.py||; s|.*/||'))
 TARGETS := $(foreach recipe,$(RECIPES),$(addprefix $(recipe)-,$(DEVICES) cpu gpu))
 
 # Only from make's own command line: an unrelated MODEL in the environment must not change a build.
-flag = $(if $(filter command line,$(origin $(1))),$(2)='$(subst ','\'',$(value $(1)))')
+given = $(filter command line,$(origin $(1)))
+flag = $(if $(call given,$(1)),$(2)=$(call quoted,$(value $(1))))
+word_of = $(if $(call given,$(1)),$(call quoted,$(value $(1))),$(2))
+switch = $(if $(call given,$(1)),$(if $(filter 1 yes true,$(value $(1))),$(2)))
 FLAGS = $(call flag,MODEL,--model) $(call flag,OUTPUT,--output) $(call flag,SAMPLES,--samples) \
 	$(call flag,MAX_SIZE,--max-size) $(call flag,EFFORT,--effort) $(call flag,MAX_KL,--max-kl)
-unexport MODEL OUTPUT SAMPLES
+unexport MODEL OUTPUT SAMPLES NAME FROM BUNDLE REPO ARCHIVE CSV
 
-.PHONY: help all setup lint test test-slow test-webgpu bench bench-speech $(RECIPES) $(TARGETS)
+.PHONY: help all setup new publish lint test test-slow test-webgpu bench bench-speech $(RECIPES) $(TARGETS) $(RECIPES:=-parity)
 
 help:
 	@echo "make RECIPE or RECIPE-DEVICE   build a bundle; recipes: $(RECIPES); devices: $(DEVICES)"
 	@echo "    options: MODEL= OUTPUT= SAMPLES= MAX_SIZE= EFFORT= MAX_KL="
-	@echo "make all                       every recipe for every device"
+	@echo "make all                       every recipe for every device; options: EFFORT= DEVICE="
+	@echo "make RECIPE-parity             rank float16 recipes; options: MODEL= SAMPLES= CSV= OVERWRITE=1"
+	@echo "make new NAME= MODEL=          copy a recipe; option: FROM="
+	@echo "make publish BUNDLE= REPO=     or ARCHIVE=; options: PUBLIC=1 DRY_RUN=1"
 	@echo "make test | test-slow | test-webgpu | lint | bench | bench-speech"
 
-$(READY): requirements.txt pyproject.toml
+# timm would pull in torchvision, which it does not need here and which PyTorch's CPU builds cannot always import.
+.venv/ready: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "olivepress needs Python 3.11 or newer; set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	$(BIN)/python -m pip install --quiet --no-deps timm==1.1.0 --editable .
 	@touch $@
 
-setup: $(READY)
+setup: MAKEOVERRIDES =
+setup:
+	@$(MAKE) --silent --no-print-directory -C $(CHECKOUT) --question .venv/ready \
+		|| $(MAKE) --no-print-directory -C $(CHECKOUT) .venv/ready PYTHON=$(call quoted,$(PYTHON))
 
 $(RECIPES): %: %-cpu_and_mobile
 
-$(TARGETS): $(READY)
-	@$(BIN)/olivepress build $(patsubst %-$(lastword $(subst -, ,$@)),%,$@) --device $(lastword $(subst -, ,$@)) $(FLAGS)
+$(TARGETS): setup
+	@$(OLIVEPRESS) build $(patsubst %-$(lastword $(subst -, ,$@)),%,$@) --device $(lastword $(subst -, ,$@)) $(FLAGS)
 
-all: $(READY)
-	@$(MAKE) --keep-going --no-print-directory $(foreach recipe,$(RECIPES),$(addprefix $(recipe)-,$(DEVICES)))
+$(RECIPES:=-parity): %-parity: setup
+	@$(OLIVEPRESS) parity --recipe $* --csv $(call word_of,CSV,$*-parity.csv) $(call flag,MODEL,--model) \
+		$(call flag,SAMPLES,--samples) $(call switch,OVERWRITE,--overwrite)
 
-lint: $(READY)
+all: setup
+	@$(OLIVEPRESS) build-all $(call flag,EFFORT,--effort) $(call flag,DEVICE,--device)
+
+new: setup
+	@$(OLIVEPRESS) new $(call word_of,NAME) $(call flag,FROM,--from) $(call flag,MODEL,--model)
+
+publish: setup
+	@$(OLIVEPRESS) publish $(call word_of,BUNDLE) $(call flag,REPO,--repo) $(call flag,ARCHIVE,--archive) \
+		$(call switch,PUBLIC,--public) $(call switch,DRY_RUN,--dry-run)
+
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: $(READY)
+test: setup
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not webgpu"
 
-test-slow: $(READY)
+test-slow: setup
 	$(BIN)/python -m pytest -q -m slow
 
-test-webgpu: $(READY)
-	@set -e; if [ -f .vulkan/env ]; then . ./.vulkan/env; fi; $(BIN)/python -m pytest -q -m webgpu
+test-webgpu: setup
+	@set -e; if [ -f .vulkan/env ]; then . ./.vulkan/env; fi; $(BIN)/python -m pytest -q -n 2 -m webgpu
 
-bench: $(READY)
+bench: setup
 	$(BIN)/python benchmarks/text.py $(call flag,MODEL,--model) $(call flag,TEXT,--text) $(call flag,SAMPLES,--samples)
 
-bench-speech: $(READY)
+bench-speech: setup
 	$(BIN)/python benchmarks/speech.py $(call flag,MODEL,--model) $(call flag,SAMPLES,--clips)

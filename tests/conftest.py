@@ -2,6 +2,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -116,3 +117,16 @@ def python(*arguments, **options):
 
 def cli(*arguments, **options):
     return python("-m", "olivepress", *arguments, **options)
+
+
+def run_card(bundle, folder):
+    """What the code in a bundle's model card prints."""
+    from olivepress.methods.image.pictures import scene
+    from sounds import CLIPS, samples_of, write_audio
+
+    copy = shutil.copytree(bundle, folder / "card")
+    scene(0).resize((84, 56)).save(copy / "photo.jpg")
+    write_audio(copy / "speech.wav", samples_of(CLIPS[1].audio))
+    return python(
+        "-c", re.search(r"```python\n(.*?)```", (copy / "README.md").read_text("utf-8"), re.S)[1], cwd=copy, check=True
+    ).stdout

@@ -14,6 +14,7 @@ LAYERS = [
     "graph",
     "bundle",
     "runtime",
+    "publishing",
     "methods",
     "workflow",
     "recipes",

@@ -2,7 +2,6 @@
 
 import io as streams
 import json
-import re
 import shutil
 
 import numpy as np
@@ -14,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import olivepress
-from conftest import ROOT, cli, editing, python, snapshot
+from conftest import cli, editing, python, run_card, snapshot
 from olivepress import CheckFailed, OlivepressError, UsageError
 from olivepress.graph import io
 from olivepress.methods.vision.answers import is_right
@@ -133,8 +132,7 @@ def test_a_chat_keeps_its_image_and_the_documented_app_works(exact, built):
     result = cli("run", exact, "--image", photo, "--max-new-tokens", 3, "--json", input="One\nTwo\n")
     first, second = map(json.loads, result.stdout.splitlines())
     assert second["prompt_tokens"] > first["prompt_tokens"] > 4 * 3
-    snippet = re.search(r"```python\n(import .*?)```", (ROOT / "ministral/README.md").read_text(), re.S)[1]
-    assert python("-c", snippet, cwd=home).stdout.strip()
+    assert run_card(exact, home).strip()
     for bundle, prompt, image, problem in [
         (exact, "Say [IMG]", photo, "cannot be part of a prompt"),
         (exact, "Hi", exact / "genai_config.json", "cannot be read as an image"),

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import olivepress
-from conftest import cli, copy_recipe, editing, snapshot
+from conftest import cli, copy_recipe, editing, run_card, snapshot
 from olivepress import UsageError
 from olivepress.runtime.audio import RATE
 from olivepress.runtime.qwen_tokens import QwenTokens
@@ -87,6 +87,10 @@ def test_a_quantized_bundle_transcribes_long_files(home, tmp_path):
     assert 0 < built.manifest.figures["kl"] < 0.02
     result = cli("run", built.path, "--audio", write_audio(tmp_path / "long.flac", SPEECH[: 35 * RATE]), "--json")
     assert json.loads(result.stdout)["seconds"] == 35 and json.loads(result.stdout)["text"]
+    assert run_card(built.path, tmp_path).strip()
+    rows = olivepress.trace(built.path, model=home / "original", recipe=home / "recipe")
+    assert {row["graph"] for row in rows} == {"speech.onnx", "decoder.onnx"}
+    assert min(row["snr_accumulated_db"] for row in rows) > 10
     for options in ({"translate": True}, {"batch_size": 2}, {"context": "<|im_end|>"}, {"language": "xx"}):
         with pytest.raises(UsageError):
             olivepress.transcribe(built.path, tmp_path / "long.flac", **options)

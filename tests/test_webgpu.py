@@ -1,12 +1,14 @@
 """GPU bundles in true float16. These fail, not skip, when there is no adapter."""
 
 import pytest
-from safetensors.torch import load_file, save_file
+import torch
 
 import olivepress
+import tiny_cnn
 from conftest import copy_recipe
+from graphs import save_overflowing
 from olivepress import CheckFailed
-from tiny import save_checkpoint
+from tiny import save_overflowing_llama, save_seq2seq
 from tiny_qwen3_asr import save_qwen
 
 pytestmark = pytest.mark.webgpu
@@ -56,12 +58,7 @@ def _short_text(folder):
 
 @pytest.fixture
 def overflowing(tmp_path):
-    """A Llama whose first MLP passes through values of about a million."""
-    path = save_checkpoint(tmp_path / "model") / "model.safetensors"
-    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    weights["model.layers.0.mlp.up_proj.weight"] *= 1e5
-    save_file(weights, path)
-    return path.parent
+    return save_overflowing_llama(tmp_path / "model")
 
 
 def test_values_too_large_for_float16_stay_in_float32(overflowing, recipe, tmp_path):
@@ -75,3 +72,26 @@ def test_an_overflow_is_caught(overflowing, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("olivepress.graph.float16.SAFE_MAGNITUDE", float("inf"))
     with pytest.raises(CheckFailed, match=r"\[webgpu\]"):
         olivepress.build(recipe, "webgpu", model=overflowing, output=tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["layer norm", "residual", "own cast", "llama"])
+def test_emulation_and_webgpu_agree_on_what_overflows(kind, tmp_path):
+    model = (
+        save_overflowing_llama(tmp_path / "model") if kind == "llama" else save_overflowing(tmp_path / "m.onnx", kind)
+    )
+    emulated, real = (
+        olivepress.parity(model, tmp_path / f"{gpu}.csv", 2, 2, use_gpu=gpu, workers=1)["rows"] for gpu in (False, True)
+    )
+    broken = [{row["experiment"] for row in rows if row["nan_rate"] or row["kl"] > 0.01} for rows in (emulated, real)]
+    assert broken[0] == broken[1] and ("fp16" in broken[1]) == (kind != "own cast")
+    assert not any(name.startswith(("searched", "recommended")) for name in broken[1])
+    assert {row["ran_on"].split(",")[0] for row in real} == {"webgpu"}
+
+
+@pytest.mark.parametrize("recipe", ["seq2seq", "cnn"])
+def test_plain_bundles_run_in_float16(recipe, tmp_path):
+    model = save_seq2seq(tmp_path / "model") if recipe == "seq2seq" else tmp_path / "net.onnx"
+    if recipe == "cnn":
+        torch.onnx.export(tiny_cnn.load(None), torch.zeros(1, 3, 33, 30), model, dynamo=False)
+    made = olivepress.build(recipe, "webgpu", model=model, output=tmp_path / "out")
+    assert "webgpu" in {check.provider for check in made.manifest.checks}

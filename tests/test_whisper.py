@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import olivepress
-from conftest import ROOT, cli, copy_recipe, editing, python
+from conftest import cli, copy_recipe, editing, python, run_card
 from olivepress import CheckFailed, UsageError
 from olivepress.basics.source import find_source
 from olivepress.graph import io
@@ -149,8 +149,7 @@ def test_tiny_is_small_and_close(tiny):
 def test_the_documented_app_and_beam_search_work(tiny):
     home = tiny.path.parents[2]
     write_audio(home / "speech.wav", samples_of(CLIPS[1].audio))
-    snippet = re.search(r"```python\n(import onnxruntime_genai.*?)```", (ROOT / "docs/speech.md").read_text(), re.S)[1]
-    assert "water the plants" in python("-c", snippet, cwd=home).stdout
+    assert "water the plants" in run_card(tiny.path, home)
     model = og.Model(str(tiny.path))
     params, processor = og.GeneratorParams(model), model.create_multimodal_processor()
     params.set_search_options(num_beams=3, max_length=30)

@@ -6,6 +6,7 @@ import json
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m['role'] }}|>\n{{ m['content'] }}</s>\n{% endfor %}"
@@ -92,4 +93,66 @@ def save_checkpoint(folder, architecture="llama", seed=0, chat=True, **overrides
         pad_token="<pad>",
         chat_template=CHAT_TEMPLATE if chat else None,
     ).save_pretrained(folder)
+    return folder
+
+
+SEQ2SEQ = {
+    "t5": {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+    "bart": {"d_model": 64, "max_position_embeddings": 128, "decoder_start_token_id": 2, "forced_eos_token_id": 2}
+    | {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 128))
+    },
+}
+SEQ2SEQ["flan"] = SEQ2SEQ["t5"] | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+SEQ2SEQ["marian"] = SEQ2SEQ["bart"] | {
+    "activation_function": "swish",
+    "scale_embedding": True,
+    "decoder_start_token_id": 0,
+}
+
+
+def save_seq2seq(folder, kind="t5"):
+    save_checkpoint(folder, chat=False)
+    if kind == "marian":
+        _save_marian_tokenizer(folder)
+    ids = {"vocab_size": 512, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind.replace("flan", "t5"), **SEQ2SEQ[kind], **ids)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    fixed = {name: x.clone() for name, x in model.state_dict().items() if kind == "marian" and "positions" in name}
+    randomize(model).load_state_dict(fixed, strict=False)
+    if kind in ("bart", "marian"):
+        model.final_logits_bias.normal_(std=0.1)
+        model.generation_config.update(no_repeat_ngram_size=2, min_length=4, forced_bos_token_id=1, bad_words_ids=[[0]])
+    model.save_pretrained(folder)
+    return folder
+
+
+def _save_marian_tokenizer(folder):
+    import sentencepiece
+
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    with (folder / "source.spm").open("wb") as file:
+        lines = iter("\n".join(CORPUS).splitlines())
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, vocab_size=300, minloglevel=2
+        )
+    (folder / "target.spm").write_bytes((folder / "source.spm").read_bytes())
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "source.spm")).id_to_piece(list(range(3, 300)))
+    words = ["<pad>", "<unk>", "</s>", *pieces, *(f"▁word{at}" for at in range(212))]
+    (folder / "vocab.json").write_text(json.dumps({word: at for at, word in enumerate(words)}))
+    transformers.MarianTokenizer(
+        *(str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    ).save_pretrained(folder)
+
+
+def save_overflowing_llama(folder):
+    """Its first MLP passes through values of about a million."""
+    path = save_checkpoint(folder) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["model.layers.0.mlp.up_proj.weight"] *= 1e5
+    save_file(weights, path)
     return folder

@@ -3,11 +3,21 @@
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from olivepress.basics.devices import DEVICES, Device
 from olivepress.basics.errors import UsageError, first_line, nearest
+from olivepress.workflow.plan import exporter_for
 
 DRIVER = "optimize.py"
+_BY_EXPORTER = {
+    "ExportDecoder": "llm",
+    "ExportWhisper": "whisper",
+    "ExportQwen3Asr": "qwen3_asr",
+    "ExportMinistralDecoder": "ministral",
+    "ExportSeq2Seq": "seq2seq",
+    "ExportClassifier": "cnn",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,23 @@ class RecipeFolder:
         if device not in self.devices:
             raise UsageError(f"The recipe {self.name} has no {device.name}/{self.recipe.config}.")
         return self.path / device.name / self.recipe.config
+
+    def config_paths(self, folder: Path) -> list[Path]:
+        """In the order in which they run."""
+        return [folder / name for name in (*self.recipe.earlier_configs, self.recipe.config)]
+
+    def require_model(self, config: dict[str, Any]) -> None:
+        """By a checkpoint's config.json."""
+        wanted, kind = self.recipe.model_types, config.get("model_type")
+        if wanted and kind not in wanted:
+            raise UsageError(
+                f"The recipe {self.name} builds {' and '.join(wanted)} models, not {kind}. Try {recipe_for(config)}."
+            )
+
+
+def recipe_for(config: dict[str, Any]) -> str:
+    """The built-in recipe for a checkpoint's config.json."""
+    return "gpt2" if config.get("model_type") == "gpt2" else _BY_EXPORTER[exporter_for(config)]
 
 
 def recipe_paths() -> dict[str, Path]:

@@ -9,7 +9,17 @@ from olivepress.basics.errors import OlivepressError, UsageError, first_line
 from olivepress.basics.files import key_of, read_json, remembered_digest
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
-_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
+GIVEN_GRAPH = "source.onnx"
+"""Stands for the weights where the user gave an ONNX file or a PyTorch module."""
+_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"], [f"{GIVEN_GRAPH}*"])
+_TERMS = [
+    "README.md",
+    *(
+        f"{spell(name)}*"
+        for name in ("license", "licence", "notice", "copying", "use_policy")
+        for spell in (str.upper, str.title, str.lower)
+    ),
+]
 _SECONDS_TO_ANSWER = 10
 
 
@@ -43,11 +53,15 @@ class Source:
 
         try:
             folder = hub.snapshot_download(
-                self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+                self.name, revision=self.revision, allow_patterns=patterns + _TERMS, ignore_patterns="*/*"
             )
         except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
-            raise _explain(self.name, error) from error
+            raise explain(self.name, error) from error
         return Path(folder)
+
+
+def is_licence_file(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _TERMS[1:])
 
 
 def find_source(model: str, revision: str | None = None) -> Source:
@@ -55,8 +69,12 @@ def find_source(model: str, revision: str | None = None) -> Source:
     if (folder / "config.json").is_file():
         if revision:
             raise UsageError(f"A revision has no effect on the local folder {model}.")
-        patterns = _DESCRIPTIONS + [pattern for kind in _WEIGHTS for pattern in kind]
-        paths = [path for path in sorted(folder.iterdir()) if any(fnmatch.fnmatch(path.name, p) for p in patterns)]
+        patterns = _DESCRIPTIONS + _TERMS + [pattern for kind in _WEIGHTS for pattern in kind]
+        paths = [
+            path
+            for path in sorted(folder.iterdir())
+            if path.is_file() and any(fnmatch.fnmatch(path.name, p) for p in patterns)
+        ]
         digest = key_of([(path.name, remembered_digest(path)) for path in paths])
         return Source(Path(os.path.abspath(folder)).name, f"local-{digest}", folder.resolve())
     if folder.is_absolute() or model.startswith(".") or model.count("/") > 1 or ("/" in model and folder.exists()):
@@ -71,11 +89,11 @@ def _pin(name: str, revision: str | None) -> tuple[str, str]:
     try:
         config = hub.hf_hub_download(name, "config.json", revision=revision, etag_timeout=_SECONDS_TO_ANSWER)
     except (hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError, hub.errors.HFValidationError) as error:
-        raise _explain(name, error) from error
+        raise explain(name, error) from error
     return name, Path(config).parent.name
 
 
-def _explain(name: str, error: Exception) -> OlivepressError:
+def explain(name: str, error: Exception) -> OlivepressError:
     from huggingface_hub import errors
 
     login = "then run `hf auth login` or set HF_TOKEN."

@@ -1,6 +1,7 @@
 """report.html: one page, with its plots inside it."""
 
 import io
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -113,3 +114,18 @@ def _draw_curve(axes: Axes, quantized: dict[str, Any], figures: dict[str, Any]) 
 def _draw_bits(axes: Axes, matrices: list[dict[str, Any]]) -> None:
     axes.bar(range(len(matrices)), [matrix["bits_per_weight"] for matrix in matrices], color=OURS)
     axes.set(xlabel="matrix, from the first layer to the output head", ylabel="bits per weight, with scales")
+
+
+def write_trace(path: Path, rows: list[dict[str, Any]]) -> None:
+    axes = (figure := Figure((10, 4), layout="constrained")).add_subplot()
+    # An exact layer would flatten all the others.
+    alone, accumulated = ([min(row[f"snr_{kind}_db"], 80) for row in rows] for kind in ("alone", "accumulated"))
+    axes.bar(range(len(rows)), alone, color=["firebrick" if row["worst"] else OURS for row in rows])
+    axes.plot(accumulated, color="black")
+    worst = ", ".join(
+        row["layer"] for row in sorted((row for row in rows if row["worst"]), key=lambda row: row["worst"])
+    )
+    axes.set(xlabel="layer, from first to last: alone as bars, accumulated as a line", ylabel="signal to noise, in dB")
+    axes.set_title(textwrap.fill(f"Worst alone: {worst}", 130), loc="left", fontsize=9, parse_math=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)

@@ -8,7 +8,7 @@ from typing import Any
 import olivepress
 from olivepress.cli import verbs
 
-_SAMPLES = 'text, a folder of audio, or JSON Lines: "text", "messages", "audio", or "image" with "prompt" and "answer"'
+_SAMPLES = "text, JSON Lines, or a folder of audio or images"
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -49,14 +49,17 @@ def parser() -> argparse.ArgumentParser:
     add("--effort", choices=["quick", "standard", "best"], help="quick does not calibrate; best also distils")
     add("--max-kl", **max_kl)
 
-    add = verb("run", verbs.run, "generate text, chat, or transcribe --audio", runs=True)
+    add = verb("run", verbs.run, "generate text, chat, transcribe --audio, or classify --image", runs=True)
     add("bundle")
     add("--prompt", metavar="TEXT")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max-new-tokens", type=_positive(int), metavar="N", help="default: 256")
     add("--temperature", type=float, help="0 is greedy; default: the checkpoint's setting")
     add("--seed", type=int)
-    add("--image", nargs="+", action="extend", metavar="FILE", help="show these with the first prompt")
+    add(
+        "--image", nargs="+", action="extend", metavar="FILE", help="classify these, or show them with the first prompt"
+    )
+    add("--top", type=_positive(int), metavar="N", help="classes to show; default: 5")
     add("--audio", nargs="+", action="extend", metavar="FILE", help="transcribe these")
     add("--language", metavar="CODE", help="such as en or de; default: detected for each file")
     add("--context", metavar="TEXT", help="for Qwen3-ASR: names and terms that the audio may hold")
@@ -108,6 +111,7 @@ def parser() -> argparse.ArgumentParser:
     add("--results", metavar="FILE", help="default: CONFIG.results.jsonl")
     add(*both("export_final"), metavar="DIR", help="write the quantized graphs here")
     add(*both("export_excluded"), metavar="RESULTS", help="skip the search, apply these lists, and compare")
+    add("--resume", **switch | {"help": "go on from the saved trials of an equal search; default: the config's"})
     add_workers(add)
 
     add = verb("parity", verbs.parity, "rank float16 recipes, and find what must stay in float32")
@@ -118,6 +122,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="MODEL",
         help="a Hugging Face id, a folder or an ONNX file",
     )
+    add("--recipe", help="take this recipe's model, unless -m names another")
     add("--csv", metavar="FILE", help="default: parity.csv")
     add(*both("test_cases"), type=_positive(int), metavar="N", help="inputs in each run; default: 16 for text")
     add("--runs", type=_positive(int), metavar="N", help="default: 10")
@@ -132,5 +137,31 @@ def parser() -> argparse.ArgumentParser:
     add("-e", *both("use_external_data_format"), action="store_true", help="give the export a separate weight file")
     add_workers(add)
 
+    add = verb("trace", verbs.trace, "show a quantized model's error layer by layer")
+    add("quantized", metavar="MODEL", help="a bundle, or an ONNX file")
+    add("--samples", **samples)
+    add("--model", metavar="SOURCE", help="the float source; default: the one that the bundle names")
+    add("--recipe", help="the one that built the bundle, if its name does not find it")
+    add("--cases", type=_positive(int), metavar="N", help="samples to use; default: 8")
+    add("--plot", metavar="FILE", help="default: trace.svg")
+
+    add = verb("new", verbs.new, "copy a recipe for another model, into recipes/NAME")
+    add("name")
+    add("--model", required=True, metavar="ID_OR_PATH")
+    add("--from", dest="from_recipe", metavar="RECIPE", help="default: by the model's architecture")
+
+    add = verb("publish", verbs.publish, "upload a bundle to the Hugging Face Hub, or archive it")
+    add("bundle")
+    add("--repo", metavar="OWNER/NAME")
+    add("--archive", metavar="FILE", help=".zip, .tar or .tar.gz")
+    add("--public", action="store_true", help="default: private")
+    add("--dry-run", action="store_true", help="only list what would go")
+
+    add = verb("build-all", verbs.build_all, "build every recipe for every device, and end with a table")
+    add("recipes", nargs="*", metavar="recipe", help="default: all")
+    add("--device", help="only this one")
+    add("--effort", choices=["quick", "standard", "best"], help="for the recipes that take it")
+
+    verb("package-config", verbs.package_config, "print the list of passes for `olive run --package-config`")
     verb("clean", verbs.clean, "delete cached exports and statistics")
     return top

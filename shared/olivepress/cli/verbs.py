@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import olivepress
 from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import say
+from olivepress.bundle import plain
+from olivepress.publishing.fetch import local_bundle
 
 _TEXT_FLAGS = ("prompt", "image", "system", "max_new_tokens", "temperature", "seed")
 _SPEECH_FLAGS = ("language", "context", "translate", "timestamps", "format", "output_dir", "batch_size")
@@ -30,12 +33,18 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
 
 def _print_figures(figures: dict[str, Any]) -> None:
     print(f"  size      {figures['megabytes']:.1f} MB")
-    print(f"  fidelity  KL {figures['kl']}, same top token {figures['same_top_token']:.0%}")
+    same = "top-1 agreement {top1_agreement:.1%}" if "images" in figures else "same top token {same_top_token:.0%}"
+    print(f"  fidelity  KL {{kl}}, {same}".format(**figures))
+    if "bleu" in figures:
+        print("  BLEU      {bleu:.1f} (source: {source_bleu:.1f})".format(**figures))
     if figures.get("accuracy") is not None:
         print("  answers   {accuracy:.1%} right (source: {source_accuracy:.1%})".format(**figures))
     if "wer" in figures:
         print("  words     WER {wer:.2%}, CER {cer:.2%} (source: {source_wer:.2%}, {source_cer:.2%})".format(**figures))
         speed = "{audio_seconds_per_second:.0f} s of audio a second"
+    elif "images" in figures:
+        slower = ", which is slower" if figures["images_per_second"] < figures["source_images_per_second"] else ""
+        speed = f"{{images_per_second:.0f}} images/s{slower}; the source has {{source_images_per_second:.0f}}"
     else:
         speed = "{prefill_tokens_per_second:.0f} tokens/s prefill, {decode_tokens_per_second:.0f} decode"
     print(f"  speed     {speed} ({{provider}}, {{threads}} threads)".format(**figures))
@@ -57,6 +66,14 @@ def build(as_json: bool, **options: Any) -> None:
         return
     print(f"{built.path} {'is up to date' if built.was_up_to_date else 'is ready'}")
     _print_figures(made.figures)
+    for notes in (notes for notes in made.steps.values() if "left_in_float" in notes):
+        folded = {"BatchNorm": made.steps.get("PrepareClassifier", {}).get("batch_norms_folded", 0)}
+        print("  fused    ", ", ".join(f"{count} {kind}" for kind, count in (folded | notes["fused"]).items()))
+        print(
+            "  in float ",
+            ", ".join(f"{count} {kind}" for kind, count in Counter(notes["left_in_float"].values()).items())
+            or "nothing",
+        )
     providers = sorted({check.provider for check in made.checks if check.provider})
     print(f"  checks    all {len(made.checks)} passed, on {' and '.join(providers)}; see report.html")
     labels = ("said", "heard") if "wer" in made.figures else ("prompt", "reply")
@@ -77,10 +94,25 @@ def _typed_prompts() -> Iterator[str]:
 
 
 def run(as_json: bool, **options: Any) -> None:
+    options["bundle"] = local_bundle(options["bundle"], options.get("provider"))
+    if "image" in options and plain.task_of(options["bundle"]) == "image":
+        return _classify(as_json, **options)
+    if "top" in options:
+        raise UsageError("--top has an effect only with an image classifier and --image.")
     has_audio = "audio" in options
     for flag in options.keys() & (_TEXT_FLAGS if has_audio else _SPEECH_FLAGS):
         raise UsageError(f"--{flag.replace('_', '-')} has no effect {'with' if has_audio else 'without'} --audio.")
-    (_transcribe if has_audio else _chat)(as_json, **options)
+    return (_transcribe if has_audio else _chat)(as_json, **options)
+
+
+def _classify(as_json: bool, bundle: str, image: list[str], **options: Any) -> None:
+    for flag in options.keys() - {"top", "provider", "threads"}:
+        raise UsageError(f"--{flag.replace('_', '-')} has no effect on an image classifier.")
+    for found in olivepress.classify(bundle, *image, **options):
+        if as_json:
+            _print_json(found)
+        else:
+            print(found["image"], *(f"{own['probability']:8.1%}  {own['label']}" for own in found["classes"]), sep="\n")
 
 
 def _transcribe(as_json: bool, **options: Any) -> None:
@@ -191,6 +223,65 @@ def parity(as_json: bool, **options: Any) -> int:
             )
         print(f"See {found['report']}")
     return int(all(row["score"] is None for row in found["rows"]))
+
+
+def trace(as_json: bool, plot: str = "trace.svg", **options: Any) -> None:
+    rows = olivepress.trace(plot=plot, **options)
+    if as_json:
+        return _print_json(rows)
+    _print_table(
+        [
+            {
+                "worst": "*" * (4 - (row["worst"] or 4)),
+                "layer": row["layer"][-56:],
+                "operator": "+".join([row["operator"], *row["fused"]]),
+                "scheme": row["scheme"],
+                "scale": row["scale"] and f"{row['scale']:.3g}",
+                "shape": "x".join(map(str, row["shape"])),
+                "range": "{:.3g} to {:.3g}".format(*row["range"]),
+                "clipped": f"{row['clipped']:.2%}",
+                "dB alone": row["snr_alone_db"],
+                "dB so far": row["snr_accumulated_db"],
+            }
+            for row in rows
+        ]
+    )
+    return print(f"See {plot}")
+
+
+def new(as_json: bool, **options: Any) -> None:
+    folder = olivepress.new(**options)
+    print(
+        json.dumps({"recipe": str(folder)})
+        if as_json
+        else f"{folder} is ready. Build it: olivepress build {folder.name}"
+    )
+
+
+def publish(as_json: bool, **options: Any) -> None:
+    done = olivepress.publish(**options)
+    if as_json:
+        return _print_json(done)
+    print(
+        *(f"{size:>14,}  {name}" for name, size in done["files"].items()),
+        *(f"{'removed':>14}  {name}" for name in done["removed"]),
+        sep="\n",
+    )
+    access = " (public)" if done["public"] else " (private)" * ("repo" in options)
+    return print(f"{'Would go' if done['dry_run'] else 'Published'} to {done['target']}{access}")
+
+
+def build_all(as_json: bool, **options: Any) -> int:
+    rows = olivepress.build_all(**options)
+    columns = ("recipe", "device", "result", "seconds", "megabytes", "kl")
+    _print_json(rows) if as_json else _print_table(
+        [{key: row.get(key) for key in columns} | {"reason": row.get("reason", "")[:70]} for row in rows]
+    )
+    return int(any(row["result"] == "failed" for row in rows))
+
+
+def package_config(as_json: bool) -> None:
+    _print_json(olivepress.package_config())
 
 
 def clean(as_json: bool) -> None:

@@ -9,6 +9,7 @@ from olivepress.basics.clips import read_clips
 from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import logged, track
 from olivepress.bundle import plain
+from olivepress.publishing.fetch import local_bundle
 
 
 def bench(
@@ -19,7 +20,7 @@ def bench(
     from olivepress.runtime import footprint, sessions
     from olivepress.runtime.any_bundle import open_bundle
 
-    paths, threads = list(map(Path, bundles)), threads or sessions.default_threads()
+    paths, threads = [local_bundle(own, provider) for own in bundles], threads or sessions.default_threads()
     if len({task if (task := plain.task_of(path)) in ("speech", "image") else "text" for path in paths}) > 1:
         raise UsageError("Text, speech and image bundles have no speed in common. Time them apart.")
     with logged("bench"):

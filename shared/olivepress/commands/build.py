@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics import memory
 from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import Device, device_named
 from olivepress.basics.errors import UsageError
 from olivepress.basics.files import cache_root, file_digest, key_of, overlap, read_json, remembered_digest, writing_to
 from olivepress.basics.layouts import readable
 from olivepress.basics.progress import logged, say
-from olivepress.basics.source import Source, find_source
+from olivepress.basics.source import Source
 from olivepress.basics.staging import exclusive, recover, staged
 from olivepress.basics.toolchain import package_versions, toolchain_key
 from olivepress.bundle import manifest
 from olivepress.bundle.manifest import Manifest
 from olivepress.recipes import RecipeFolder, load_recipe
+from olivepress.workflow.given_models import source_of
 from olivepress.workflow.plan import Plan, apply_flags, device_in, read_plan
 
 
@@ -54,8 +56,7 @@ def build(
     """Build `recipe` into `output`, by default bundles/<recipe>/<device>. Raises OlivepressError on failure."""
     folder = load_recipe(recipe)
     target, configs = _device_and_configs(folder, device, config_dir)
-    names = (*folder.recipe.earlier_configs, folder.recipe.config)
-    plan = read_plan([configs / name for name in names], target, None if model is None else str(model))
+    plan = read_plan(folder.config_paths(configs), target, None if model is None else str(model))
     if skip_export and (plan.task != "vision" or samples or max_size or effort):
         raise UsageError(
             "--skip-export keeps the graphs of a vision-language bundle. Nothing that shapes graphs goes with it."
@@ -68,7 +69,8 @@ def build(
     bundle = Path(output or Path("bundles", folder.name, target.name)).expanduser().resolve()
 
     with logged(f"build-{folder.name}-{target.name}-{key_of(str(bundle))[:6]}"):
-        source = find_source(config.model, config.revision)
+        _validate(plan)
+        source = source_of(config.source, config.revision)
         _refuse_overlap(bundle, [source.folder, cache_root(), *sample_files])
         cache_key = key_of(source.revision, toolchain_key())
         inputs = [*sorted(folder.path.glob("*.py")), *sorted(config.path.parent.glob("*.py"))]
@@ -88,6 +90,17 @@ def build(
                 folder, target, plan, source, max_kl, cache_key, build_key, existing if skip_export else None
             )
             return Built(bundle, _make(request, bundle), was_up_to_date=False)
+
+
+def _validate(plan: Plan) -> None:
+    """Before any download. The outcome is remembered, so that an up-to-date build does not wait for Olive."""
+    if not (note := cache_root() / "digests" / key_of(toolchain_key(), [own.content for own in plan.configs])).exists():
+        from olivepress.workflow import runner
+
+        for config in plan.configs:
+            runner.validate(config)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
 
 
 def _device_and_configs(folder: RecipeFolder, device: str | None, config_dir: str | Path | None) -> tuple[Device, Path]:
@@ -134,14 +147,12 @@ def _replaceable(bundle: Path) -> Manifest | None:
 def _make(request: _Request, bundle: Path) -> Manifest:
     say(f"Building {request.source.name} for {request.device.name}")
     # These take seconds to import, which a build that is up to date should not pay.
-    from olivepress.bundle import report
+    from olivepress.bundle import card, report
     from olivepress.workflow import exports, runner, tasks
 
     plan = request.plan
-    for config in plan.configs:
-        runner.validate(config)
     description = request.source.describe()
-    _require_model_type(request.recipe, read_json(description / "config.json").get("model_type"))
+    request.recipe.require_model(read_json(description / "config.json"))
     exports.EXPORTERS[plan.exporter].require(description)
     if request.source.folder is None:
         say("Fetching the weights")
@@ -159,8 +170,9 @@ def _make(request: _Request, bundle: Path) -> Manifest:
         verdict = tasks.VERIFIERS[plan.task](stage, checkpoint, request.max_kl)
         checks += [*verdict.checks, *_size_checks(plan, verdict.figures)]
         require(checks, "The new bundle was discarded, because it")
+        terms = _finish(request, stage, verdict.figures)
         made = Manifest(
-            source={"model": request.source.name, "revision": request.source.revision},
+            source={"model": request.source.name, "revision": request.source.revision, **terms},
             recipe=request.recipe.name,
             device=request.device.name,
             build_key=request.build_key,
@@ -173,19 +185,23 @@ def _make(request: _Request, bundle: Path) -> Manifest:
         )
         with writing_to(bundle):
             report.write(stage, made)
+            (stage / card.FILE).write_text(card.render(stage, {"": made}), encoding="utf-8")
             manifest.write(stage, made)
         # The user may have put something into the old bundle during the build.
         _replaceable(bundle)
     return made
 
 
-def _require_model_type(folder: RecipeFolder, model_type: str | None) -> None:
-    wanted = folder.recipe.model_types
-    if wanted and model_type not in wanted:
-        other = {"whisper": "whisper", "mistral3": "ministral"}.get(model_type or "", "llm")
-        raise UsageError(
-            f"The recipe {folder.name} builds {' and '.join(wanted)} models, not {model_type}. Try {other}."
-        )
+def _finish(request: _Request, stage: Path, figures: dict[str, Any]) -> dict[str, str]:
+    """Add what a published bundle needs. Returns the source's licence."""
+    from olivepress.bundle import extras
+    from olivepress.runtime import footprint
+
+    memory.release()
+    figures["peak_megabytes"] = footprint.measure(stage, figures["provider"], figures["threads"])["peak_megabytes"]
+    extras.drop_local_paths(stage)
+    extras.describe_for_foundry(stage, request.source.name, request.device.name)
+    return extras.add_licence(request.source.fetch(), stage)
 
 
 def _size_checks(plan: Plan, figures: dict[str, Any]) -> list[Check]:

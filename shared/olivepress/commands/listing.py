@@ -1,7 +1,8 @@
-"""List the recipes."""
+"""List the recipes, and the passes."""
 
 from typing import Any
 
+from olivepress.basics.progress import logged
 from olivepress.recipes import load_recipe, recipe_paths
 from olivepress.workflow.config import read_config
 
@@ -18,3 +19,11 @@ def list_recipes() -> list[dict[str, Any]]:
         }
         for folder in folders
     ]
+
+
+def package_config() -> dict[str, Any]:
+    """Olive's list of passes with ours added, for `olive run --package-config`."""
+    with logged("package-config"):
+        from olivepress.workflow import runner
+
+        return runner.package_config()

@@ -6,6 +6,8 @@ from typing import Any
 from olivepress.basics.devices import CPU
 from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import logged
+from olivepress.recipes import load_recipe
+from olivepress.workflow.config import read_config
 
 
 def parity(
@@ -24,8 +26,11 @@ def parity(
     export: str | Path | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
+    recipe: str | Path | None = None,
 ) -> dict[str, Any]:
     """Returns the ranked `rows`, the `tensors` near float16's limit, and the `fewest_nodes_in_fp32`."""
+    if recipe is not None and model_name_or_path is None:
+        model_name_or_path = read_config(load_recipe(recipe).config_path(CPU), CPU).model
     table_path, target = Path(csv).expanduser(), None if export is None else Path(export).expanduser()
     if skip_test and (export or samples):
         raise UsageError("--skip_test only ranks a table, so --export and --samples would have no effect.")

@@ -7,6 +7,7 @@ from typing import Any
 from olivepress.basics.errors import UsageError, nearest
 from olivepress.basics.progress import logged, say
 from olivepress.bundle import genai_config, plain
+from olivepress.publishing.fetch import local_bundle
 from olivepress.runtime.transcripts import FORMATS, Transcript, as_timed_text
 
 
@@ -25,14 +26,15 @@ def transcripts(
     from olivepress.runtime.listeners import open_listener
     from olivepress.runtime.transcriber import Transcriber
 
-    if plain.task_of(Path(bundle)) != "speech":
+    folder = local_bundle(bundle, provider)
+    if plain.task_of(folder) != "speech":
         raise UsageError(f"{bundle} is no speech model, so it takes no audio.")
     if batch_size is not None and batch_size < 1:
         raise UsageError("batch_size must be at least 1.")
-    if (batch_size or 1) > 1 and genai_config.model_type(Path(bundle)) == genai_config.QWEN3_ASR:
+    if (batch_size or 1) > 1 and genai_config.model_type(folder) == genai_config.QWEN3_ASR:
         raise UsageError("GenAI runs Qwen3-ASR on one window at a time, so batch_size must be 1.")
     with logged("run"):
-        model = open_listener(Path(bundle), provider, threads, context)
+        model = open_listener(folder, provider, threads, context)
     transcriber = Transcriber(model, translate, timestamps, batch_size)
     return transcriber.transcribe(list(map(Path, audio)), [language] * len(audio))
 

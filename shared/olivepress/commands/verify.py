@@ -6,10 +6,13 @@ from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.layouts import readable
 from olivepress.basics.progress import logged
-from olivepress.basics.source import Source, find_source
+from olivepress.basics.source import Source
 from olivepress.bundle import manifest, plain
 from olivepress.bundle.manifest import Manifest
-from olivepress.workflow.plan import READERS
+from olivepress.publishing.fetch import local_bundle
+from olivepress.workflow.config import read_config
+from olivepress.workflow.given_models import source_of
+from olivepress.workflow.plan import READERS, device_in
 
 # For bundles from other tools. Plain int4 rounding of a small model reaches 0.35, and a broken graph several nats.
 DEFAULT_MAX_KL = 0.5
@@ -26,11 +29,11 @@ def verify(
     from olivepress.bundle import contents
     from olivepress.workflow.tasks import VERIFIERS
 
-    folder, task = Path(bundle), plain.task_of(Path(bundle))
+    task = plain.task_of(folder := local_bundle(bundle, provider))
     given = None if samples is None else READERS[task](Path(samples))
     recorded = manifest.read(folder)
     with logged("verify"):
-        source = _source_of(folder, recorded, model)
+        source = source_of_bundle(folder, recorded, model)
         try:
             contents.require_whole(folder)
         except OlivepressError as error:
@@ -43,12 +46,14 @@ def verify(
     return verdict
 
 
-def _source_of(folder: Path, recorded: Manifest | None, model: str | Path | None) -> Source:
+def source_of_bundle(folder: Path, recorded: Manifest | None, model: str | Path | None) -> Source:
     if model is not None:
-        return find_source(str(model))
+        if (path := Path(model)).suffix.lower() == ".json" and path.is_file():
+            return source_of(read_config(path, device_in(path)).source)
+        return source_of(str(model))
     if recorded is None:
         raise UsageError(f"{folder} has no {manifest.FILE}, so name its source with --model.")
     name, revision = recorded.source["model"], recorded.source["revision"]
     if revision.startswith("local-"):
-        raise UsageError(f"{folder} was built from a local folder called {name}. Give its path with --model.")
+        raise UsageError(f"{folder} was built from {name}, which is not on the Hub. Give its path with --model.")
     return Source(name, revision)

@@ -1,14 +1,11 @@
 """What a graph is calibrated on, and what drives its values high, by the inputs that it has."""
 
-import random
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
-from olivepress.basics.examples import read_examples
-from olivepress.bundle import genai_config
+from olivepress.bundle import genai_config, plain
 from olivepress.graph import io
 from olivepress.graph.embeddings import IMAGE_INPUT
 from olivepress.graph.feeds import prompt_feeds
@@ -16,6 +13,7 @@ from olivepress.graph.qwen3_asr.encoder import is_qwen3_asr
 from olivepress.graph.seq2seq.assemble import is_seq2seq
 from olivepress.graph.whisper.parts import is_whisper
 from olivepress.methods import probes, reference
+from olivepress.methods.image.calibration import image_feeds
 from olivepress.methods.quantize.calibration_text import TextCalibration
 from olivepress.methods.quantize.pipeline import Calibration
 from olivepress.methods.quantize.program import FIRST_SCORED, Tensors, window_feeds
@@ -61,7 +59,12 @@ def sample_feeds(path: Path, checkpoint: Path, count: int, samples: Path | None)
     settings = genai_config.read(path.parent)["model"] if has_settings else {}
     head_size = settings.get("decoder", {}).get("head_size", 0)
     if is_seq2seq(graph):
-        return _seq2seq_feeds(graph, checkpoint, count, samples)
+        return [
+            prompt_feeds(graph, own.pop("input_ids"), 0, **own)
+            for own in text_source.teacher_forced(checkpoint, count, samples)
+        ]
+    if plain.is_plain(path.parent):
+        return image_feeds(path, count, samples)
     if not is_text(graph):
         return _feeds(graph, calibration_for(graph, checkpoint, samples).windows(count, seed=0), head_size)
     text = TextCalibration(checkpoint, samples, settings.get("context_length", _PIECE))
@@ -73,13 +76,3 @@ def sample_feeds(path: Path, checkpoint: Path, count: int, samples: Path | None)
 def _feeds(graph: ir.Graph, windows: list[Tensors], head_size: int) -> list[Feeds]:
     whole = (window_feeds(graph, window, head_size) for window in windows)
     return [{name: x.numpy() for name, x in window.items() if name != FIRST_SCORED} for window in whole]
-
-
-def _seq2seq_feeds(graph: ir.Graph, checkpoint: Path, count: int, samples: Path | None) -> list[Feeds]:
-    examples = text_source.require_text(read_examples(samples) if samples else text_source.calibration(checkpoint))
-    model, tokenizer = reference.load_model(checkpoint, torch.float32), reference.load_tokenizer(checkpoint)
-    chosen = random.Random(0).sample(examples, min(count, len(examples)))
-    written = text_source.record(model, tokenizer, chosen, text_source.CHECKED_TOKENS)
-    return [
-        prompt_feeds(graph, np.array([own.prompt]), decoder_input_ids=np.array([own.reply[:-1]])) for own in written
-    ]

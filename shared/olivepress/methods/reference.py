@@ -40,6 +40,8 @@ def load_model(checkpoint: Path, dtype: torch.dtype | str, layers: int | None = 
     if layers is not None:
         config.get_text_config().num_hidden_layers = layers
     general = "AutoModelForSeq2SeqLM" if getattr(config, "is_encoder_decoder", False) else "AutoModelForCausalLM"
+    if any("ForImageClassification" in name for name in config.architectures or ()):
+        general = "AutoModelForImageClassification"
     model, loading = getattr(transformers, _CLASSES.get(config.model_type, general)).from_pretrained(
         checkpoint, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )

@@ -13,6 +13,7 @@ from olivepress.basics.errors import OlivepressError, UsageError
 
 RATE = 16000
 WINDOW = 30 * RATE
+LONGEST_HOURS = 24
 _HOP = RATE // 100
 # A pause between phrases is longer than the closure of a consonant inside a word.
 _PAUSE_HOPS = 25
@@ -62,6 +63,8 @@ def _opened(path: Path) -> Iterator[Any]:
         with path.open("rb") as file, av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container:
             if not container.streams.audio:
                 raise OlivepressError(f"{path} has no audio track.")
+            if (container.duration or 0) > LONGEST_HOURS * 3600 * av.time_base:
+                raise UsageError(f"{path} is longer than {LONGEST_HOURS} hours. Cut it into parts.")
             yield container
     except (av.FFmpegError, OSError) as error:
         raise OlivepressError(f"{path} cannot be read as audio: {error.strerror}.") from None

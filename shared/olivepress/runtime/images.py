@@ -1,29 +1,20 @@
 """Prepare images as transformers does, and hand them to GenAI with a prompt."""
 
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnxruntime_genai as og
-from PIL import Image, ImageOps
+from PIL import Image
 
-from olivepress.basics.errors import OlivepressError, UsageError, first_line
+from olivepress.basics.errors import UsageError
 from olivepress.basics.files import read_json
+from olivepress.basics.pictures import open_image
 from olivepress.bundle import genai_config
 
 PLACEHOLDER = "[IMG]"
-
-
-def open_image(path: Path) -> Image.Image:
-    """Upright and in RGB."""
-    if not path.is_file():
-        raise UsageError(f"There is no image {path}.")
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise OlivepressError(f"{path} cannot be read as an image: {first_line(error)}") from None
 
 
 class ImageInputs:
@@ -64,7 +55,7 @@ class ImageInputs:
     def tensors(self, ids: Sequence[int], pixels: Sequence[np.ndarray]) -> og.NamedTensors:
         """`ids` are already expanded."""
         sizes = np.array([own.shape[1:] for own in pixels], np.int64)
-        stacked = np.zeros((len(pixels), 3, *sizes.max(0)), self._pixel_type())
+        stacked = np.zeros((len(pixels), 3, *sizes.max(0)), self._pixel_type)
         for slot, own in zip(stacked, pixels, strict=True):
             slot[:, : own.shape[1], : own.shape[2]] = own
         tensors = og.NamedTensors()
@@ -73,6 +64,7 @@ class ImageInputs:
         tensors["num_image_tokens"] = np.array([list(ids).count(self.token)], np.int64)
         return tensors
 
+    @functools.cached_property
     def _pixel_type(self) -> np.dtype:
         from olivepress.graph import io
 

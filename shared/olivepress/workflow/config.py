@@ -11,6 +11,7 @@ from olivepress.basics.files import read_json
 
 TAKE_SAMPLES = ("QuantizeWeights", "ExclusionSearch", "Parity", "QuantizeStatic")
 _INPUT_KEYS = ("type", "model_path", "load_kwargs")
+_MODULE_KEYS = ("type", "model_path", "model_script", "script_dir", "model_loader", "model_file_format", "io_config")
 _SET_BY_US = ("output_dir", "cache_dir", "cache_config", "clean_cache", "workflow_id", "packaging_config", "engine")
 
 
@@ -31,7 +32,15 @@ class WorkflowConfig:
 
     @property
     def model(self) -> str:
-        return str(self.content["input_model"]["model_path"])
+        return str(self.content["input_model"].get("model_path") or self.content["input_model"].get("model_script"))
+
+    @property
+    def input_type(self) -> str:
+        return str(self.content["input_model"].get("type")).lower()
+
+    @property
+    def source(self) -> str | dict[str, Any]:
+        return self.content["input_model"] if self.input_type == "pytorchmodel" else self.model
 
     @property
     def revision(self) -> str | None:
@@ -43,35 +52,45 @@ class WorkflowConfig:
     @property
     def follows_another(self) -> bool:
         """Then `model` is a graph that an earlier config makes, as CONFIG/FILE."""
-        return str(self.content["input_model"].get("type")).lower() == "onnxmodel"
+        return self.input_type == "onnxmodel" and not self.passes_of_type("ExportClassifier")
 
 
 def read_config(path: Path, device: Device, earlier: Sequence[str] = ()) -> WorkflowConfig:
     config = WorkflowConfig(path, read_json(path))
     content = config.content
     for key in ("input_model", "passes", "systems"):
-        if not isinstance(content.get(key), dict) or not (content[key] or (key == "passes" and config.follows_another)):
+        if not isinstance(content.get(key), dict) or not (
+            content[key] or (key == "passes" and config.input_type == "onnxmodel")
+        ):
             raise config.fail(key, f"is missing or empty. The file has {', '.join(content) or 'no keys'}.")
     if taken := [key for key in _SET_BY_US if key in content]:
         raise config.fail(taken[0], "would have no effect. Use --output, or OLIVEPRESS_CACHE for the cache.")
-    config.require_keys("input_model", content["input_model"], _INPUT_KEYS)
+    for name, step in content["passes"].items():
+        if not isinstance(step, dict) or not isinstance(step.get("type"), str):
+            raise config.fail(f"passes.{name}", 'must be an object with a "type".')
+        step.update(step.pop("config", {}))
+    is_given = config.input_type in ("onnxmodel", "pytorchmodel") and bool(config.passes_of_type("ExportClassifier"))
+    config.require_keys("input_model", content["input_model"], _MODULE_KEYS if is_given else _INPUT_KEYS)
     config.require_keys("input_model.load_kwargs", content["input_model"].get("load_kwargs", {}), ["revision"])
     if config.follows_another and earlier:
         if Path(str(content["input_model"].get("model_path"))).parent.name not in earlier:
             raise config.fail(
                 "input_model.model_path", f"must be a graph that {earlier[0]}.json makes, as {earlier[0]}/FILE."
             )
-    elif str(content["input_model"].get("type")).lower() != "hfmodel" or not content["input_model"].get("model_path"):
+    elif is_given:
+        for key in (key for key in _MODULE_KEYS[1:4] if content["input_model"].get(key)):
+            content["input_model"][key] = str((path.parent / content["input_model"][key]).absolute())
+    elif config.input_type != "hfmodel" or not content["input_model"].get("model_path"):
         raise config.fail("input_model", 'needs "type": "HfModel" and a "model_path".')
-    for name, step in content["passes"].items():
-        if not isinstance(step, dict) or not isinstance(step.get("type"), str):
-            raise config.fail(f"passes.{name}", 'must be an object with a "type".')
-        step.update(step.pop("config", {}))
     _require_device(config, device)
     if device is not CPU:
         _refuse_cpu_kernels(config, device)
     # Paths in the file are relative to the file.
-    if (path.parent / config.model / "config.json").is_file():
+    if (
+        not is_given
+        and ((own := path.parent / config.model / "config.json").is_file() or own.parent.suffix == ".onnx")
+        and not config.follows_another
+    ):
         content["input_model"]["model_path"] = str((path.parent / config.model).absolute())
     for step in config.passes_of_type(*TAKE_SAMPLES):
         if step.get("samples"):

@@ -16,6 +16,7 @@ from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json, write_json
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config, plain
+from olivepress.bundle.seq2seq_files import generation_settings
 from olivepress.graph import io
 from olivepress.graph.seq2seq import assemble, split
 from olivepress.methods import fidelity, reference
@@ -49,7 +50,7 @@ def export_seq2seq(checkpoint: Path, folder: Path) -> list[Check]:
         model.config.scale_decoder_outputs = getattr(model.config, "scale_decoder_outputs", False)
     io.save(assemble.assemble(model.config, weights), folder / io.GRAPH_FILE)
     tokenizer.save_pretrained(folder)
-    write_json(folder / genai_config.GENERATION, source.generation_settings(checkpoint))
+    write_json(folder / genai_config.GENERATION, generation_settings(checkpoint))
     plain.write(
         folder, {"task": "seq2seq", "context_length": getattr(model.config, "max_position_embeddings", _LONGEST_INPUT)}
     )

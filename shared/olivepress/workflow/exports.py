@@ -13,7 +13,14 @@ from olivepress.basics.source import Source
 from olivepress.basics.staging import exclusive, recover, staged
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.graph import io
-from olivepress.workflow import export, export_ministral, export_qwen3_asr, export_seq2seq, export_whisper
+from olivepress.workflow import (
+    export,
+    export_classifier,
+    export_ministral,
+    export_qwen3_asr,
+    export_seq2seq,
+    export_whisper,
+)
 from olivepress.workflow.plan import exporter_for
 
 
@@ -31,6 +38,7 @@ EXPORTERS = {
     "ExportQwen3Asr": Exporter(export_qwen3_asr.require_qwen3_asr, export_qwen3_asr.export_qwen3_asr),
     "ExportMinistralDecoder": Exporter(export_ministral.require_ministral, export_ministral.export_text),
     "ExportSeq2Seq": Exporter(export_seq2seq.require_seq2seq, export_seq2seq.export_seq2seq),
+    "ExportClassifier": Exporter(export_classifier.require_classifier, export_classifier.export_classifier),
 }
 
 

@@ -27,6 +27,7 @@ from olivepress.methods.quantize.pipeline import Job, quantize
 from olivepress.workflow.base_passes import Files, FolderPass, GraphPass, NoOptions, Notes
 from olivepress.workflow.export import Exporter, export_decoder
 from olivepress.workflow.half_passes import Float16, Parity
+from olivepress.workflow.image_passes import ExportClassifier, PrepareClassifier, QuantizeStatic
 from olivepress.workflow.ministral_passes import DropTokenTable, ExportMinistralDecoder, ExportVisionAndEmbedding
 from olivepress.workflow.qwen3_asr_passes import ExportQwen3Asr, SplitQwen3Asr
 from olivepress.workflow.search_passes import ExclusionSearch, ExportSeq2Seq, SplitSeq2Seq
@@ -135,4 +136,5 @@ PASSES = (
     *(ExportQwen3Asr, SplitQwen3Asr),
     *(QuantizeWeights, QuantizeGraph, ExclusionSearch, Float16, Parity),
     *(ExportSeq2Seq, SplitSeq2Seq),
+    *(ExportClassifier, PrepareClassifier, QuantizeStatic),
 )

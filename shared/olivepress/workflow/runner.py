@@ -110,7 +110,14 @@ def run_plan(plan: Plan, checkpoint: Path, cache_key: str) -> Iterator[tuple[dic
 def _run(config: WorkflowConfig, task: Task, checkpoint: Path, work: Path) -> tuple[Path, dict[str, Any]]:
     content, output = config.content, work / "output" / config.path.stem
     content |= {"cache_dir": str(work / "olive"), "output_dir": str(output), "log_severity_level": 1}
-    if not config.follows_another:
+    if task == "image":
+        # Olive would ask transformers about an HfModel, which knows neither timm's checkpoints nor a bare graph.
+        content["input_model"] = {
+            "type": "PyTorchModel",
+            "model_path": str(checkpoint),
+            "model_file_format": "PyTorch.TorchScript",
+        }
+    elif not config.follows_another:
         content["input_model"] = {"type": "HfModel", "model_path": str(checkpoint)}
     elif (graph := work / "output" / config.model).is_file():
         upstream.break_hard_links(graph.parent)

@@ -15,13 +15,13 @@ from olivepress.basics.files import cache_root, empty_folder, key_of, read_text,
 from olivepress.basics.source import find_source
 from olivepress.basics.staging import exclusive
 from olivepress.basics.toolchain import toolchain_key
+from olivepress.bundle.seq2seq_files import task_prefixes
 from olivepress.graph.edit import label
 from olivepress.methods.any_graph.tree import load_with_files
 from olivepress.methods.search.options import SearchConfig
 from olivepress.methods.search.ranking import Limits
 from olivepress.methods.search.study import Study
 from olivepress.methods.search.subjects import SINGLE
-from olivepress.methods.seq2seq.source import task_prefixes
 from olivepress.workflow import search_config
 
 FORMAT_VERSION = 1

@@ -9,6 +9,7 @@ from olivepress.basics.errors import UsageError
 from olivepress.basics.files import copy_plain
 from olivepress.bundle import contents, genai_config, vision_files
 from olivepress.graph import io
+from olivepress.methods.image.verify import verify_image
 from olivepress.methods.seq2seq.verify import verify_seq2seq
 from olivepress.methods.speech.verify import verify_speech
 from olivepress.methods.verify_text import verify_text
@@ -21,6 +22,7 @@ VERIFIERS: dict[Task, Callable[..., Verdict]] = {
     "speech": verify_speech,
     "vision": verify_vision,
     "seq2seq": verify_seq2seq,
+    "image": verify_image,
 }
 
 

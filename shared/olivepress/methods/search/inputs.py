@@ -13,9 +13,9 @@ from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.examples import Example, read_examples
 from olivepress.basics.files import read_json
 from olivepress.bundle import tokenizer
+from olivepress.bundle.seq2seq_files import generation_settings, task_prefixes
 from olivepress.graph import io
 from olivepress.methods.search.subjects import LANGUAGE
-from olivepress.methods.seq2seq.source import generation_settings, task_prefixes
 from olivepress.methods.speech import CALIBRATION
 from olivepress.runtime import audio
 from olivepress.runtime.encoder_decoder import cache_key

@@ -55,21 +55,31 @@ class Scores:
     def __init__(self, metric: Metric, wanted: Sequence[str], got: Sequence[str]) -> None:
         self.metric, self.sign = metric, -1 if metric in ("wer", "cer") else 1
         self._counts = np.array([_COUNTS[metric](*pair) for pair in zip(wanted, got, strict=True)], float)
-        self.value = round(self.over(np.arange(len(wanted))), 6)
+        self.value = round(self._score(self._counts), 6)
 
-    def over(self, rows: np.ndarray) -> float:
-        sums = self._counts[rows].sum(0)
+    def _score(self, counts: np.ndarray) -> float:
+        sums = counts.sum(0)
         return _bleu(sums) if self.metric == "bleu" else float(sums[0] / max(sums[1], 1))
 
     def against(self, other: "Scores") -> dict[str, Any]:
-        """The difference, with a 95% interval from resampling the samples that both share."""
-        count = len(self._counts)
-        draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
-        low, high = np.percentile([self.over(rows) - other.over(rows) for rows in draws], [2.5, 97.5])
-        # With under six samples, even agreement among all of them happens by chance more than once in twenty.
-        is_noise = low <= 0 <= high or count < 6
+        """The difference, with a 95% interval from resampling the samples that both share.
+
+        On few samples that interval is too narrow, so a paired permutation test has to agree with it.
+        """
+        ours, theirs, rng = self._counts, other._counts, np.random.default_rng(0)
+        draws, swaps = (
+            rng.integers(len(ours), size=(_RESAMPLES, len(ours))),
+            rng.random((_RESAMPLES, len(ours), 1)) < 0.5,
+        )
+        low, high = np.percentile([self._score(ours[rows]) - self._score(theirs[rows]) for rows in draws], [2.5, 97.5])
+        apart = self._score(ours) - self._score(theirs)
+        by_chance = [
+            self._score(np.where(own, theirs, ours)) - self._score(np.where(own, ours, theirs)) for own in swaps
+        ]
+        p = float(np.mean(np.abs(by_chance) >= abs(apart) - 1e-12))
         return {
-            "difference": round(self.value - other.value, 6),
+            "difference": round(apart, 6),
             "interval": [round(float(low), 6), round(float(high), 6)],
-            "verdict": "noise" if is_noise else "better" if self.sign * low > 0 else "worse",
+            "p": p,
+            "verdict": "noise" if low <= 0 <= high or p >= 0.05 else "better" if self.sign * apart > 0 else "worse",
         }

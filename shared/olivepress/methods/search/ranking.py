@@ -3,7 +3,7 @@
 import bisect
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +32,8 @@ class Limits:
     enough: float = 0.0
     """Stop at the fewest units that bring the loss this low."""
     deadline: float = math.inf
+    fixed: Container[str] = ()
+    """Nodes that may not be spared."""
 
 
 @dataclass

@@ -84,6 +84,7 @@ def search_graph(
     limits: Limits,
     workers: int | None = None,
     scheduler: str | None = None,
+    finer: Scheme | None = None,
 ) -> tuple[Choices, list[int], dict[str, Any]]:
     """For one graph that needs no decoding. Returns the choice among the choices, and notes."""
     choices = Choices(scheme, find_units(model.graph, scheme))
@@ -92,10 +93,13 @@ def search_graph(
     size = max(1, constant_bytes(model.graph) - sum(unit.cost for unit in choices.units))
     if isinstance(scheme, DynamicInt8):
         allow_blocks(choices, find_units(model.graph, BlockInt8()), size, limits)
+    elif finer is not None:
+        choices.refine(finer, find_units(model.graph, finer), 0)
+    free = [at for at, unit in enumerate(choices.units) if not any(name in limits.fixed for name in unit.names)]
     with scratch_folder() as folder:
         trials.lay_out(model.clone(), choices, cases, CPU, folder)
         with contextlib.closing(Workers(folder, None, workers, scheduler)) as pool:
-            found, notes = search_smoothly(pool, choices, range(len(choices.units)), size, len(cases), limits)
+            found, notes = search_smoothly(pool, choices, free, size, len(cases), limits)
     lists = {
         "nodes_to_exclude": choices.names(found.spared),
         "nodes_in_blocks": choices.names(found.spared, finer=True),

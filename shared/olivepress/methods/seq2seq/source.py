@@ -1,5 +1,6 @@
 """A text-to-text model in PyTorch, and the built-in prompts for it."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -7,34 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from olivepress.basics.clips import read_clips
 from olivepress.basics.errors import UsageError
-from olivepress.basics.examples import Example
-from olivepress.basics.files import read_json
+from olivepress.basics.examples import Example, read_examples
 from olivepress.basics.progress import track
-from olivepress.bundle import genai_config
-from olivepress.methods import probes
+from olivepress.bundle.seq2seq_files import task_prefixes
+from olivepress.graph.seq2seq.assemble import DECODER_IDS
+from olivepress.methods import probes, reference
 from olivepress.methods.speech import CALIBRATION, HELD_OUT
 
 CHECKED_TOKENS = 64
-_GREEDY_SETTINGS = (
-    *("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id"),
-    *("forced_eos_token_id", "bad_words_ids", "suppress_tokens", "min_length", "no_repeat_ngram_size"),
-    "repetition_penalty",
-)
-
-
-def generation_settings(checkpoint: Path) -> dict[str, Any]:
-    """Those that bear on greedy decoding. Older checkpoints keep them in config.json."""
-    own = checkpoint / genai_config.GENERATION
-    settings = read_json(own if own.exists() else checkpoint / "config.json")
-    return {key: settings[key] for key in _GREEDY_SETTINGS if settings.get(key) is not None}
-
-
-def task_prefixes(checkpoint: Path) -> dict[str, str]:
-    tasks = read_json(checkpoint / "config.json").get("task_specific_params") or {}
-    return {task: own["prefix"] for task, own in tasks.items() if own.get("prefix")}
 
 
 def _prompts(checkpoint: Path, clips: Path, questions: Sequence[str]) -> list[Example]:
@@ -80,3 +65,11 @@ def record(model: Any, tokenizer: Any, examples: Sequence[Example], most_tokens:
             Written(inputs["input_ids"][0].tolist(), reply, logits, tokenizer.decode(reply, skip_special_tokens=True))
         )
     return found
+
+
+def teacher_forced(checkpoint: Path, count: int, samples: Path | None) -> list[dict[str, np.ndarray]]:
+    """Up to `count` prompts, each with the model's own reply."""
+    examples = require_text(read_examples(samples) if samples else calibration(checkpoint))
+    model, tokenizer = reference.load_model(checkpoint, torch.float32), reference.load_tokenizer(checkpoint)
+    written = record(model, tokenizer, random.Random(0).sample(examples, min(count, len(examples))), CHECKED_TOKENS)
+    return [{"input_ids": np.array([own.prompt]), DECODER_IDS: np.array([own.reply[:-1]])} for own in written]

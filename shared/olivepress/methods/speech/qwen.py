@@ -13,6 +13,7 @@ from olivepress.basics.checks import Check
 from olivepress.basics.clips import Clip
 from olivepress.basics.progress import track
 from olivepress.graph.qwen3_asr.encoder import FEATURES
+from olivepress.graph.qwen3_asr.split import WAVEFORM
 from olivepress.methods import fidelity, reference
 from olivepress.methods.quantize.program import FIRST_SCORED, Tensors, best_device
 from olivepress.methods.speech.windows import first_windows
@@ -82,6 +83,7 @@ class QwenSource:
         return {
             "input_ids": torch.tensor([prompt + attempt.prompt[1:] + attempt.written]),
             FEATURES: features[..., : mask.sum()].contiguous(),
+            WAVEFORM: torch.tensor(attempt.window.samples[None]),
             FIRST_SCORED: torch.tensor(len(prompt) - 1),
         }
 

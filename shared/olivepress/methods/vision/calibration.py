@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from olivepress.basics.files import key_of, remembered_digest
+from olivepress.basics.pictures import open_image
 from olivepress.basics.progress import track
 from olivepress.basics.questions import read_questions
 from olivepress.graph.embeddings import IMAGE_INPUT
@@ -14,7 +15,6 @@ from olivepress.methods import reference
 from olivepress.methods.quantize.calibration_text import TextCalibration
 from olivepress.methods.quantize.program import Tensors, best_device, fast_dtype
 from olivepress.methods.vision import pictures, source
-from olivepress.runtime.images import open_image
 
 # In cells of one token. The shapes take turns.
 _SHAPES, _LONGEST_SIDE = ((16, 12), (12, 16), (14, 14)), 20

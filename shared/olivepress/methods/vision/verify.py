@@ -6,6 +6,7 @@ from pathlib import Path
 
 from olivepress.basics import memory
 from olivepress.basics.checks import Check, Verdict
+from olivepress.basics.pictures import open_image
 from olivepress.basics.progress import say, track
 from olivepress.basics.questions import Question
 from olivepress.bundle import contents
@@ -13,7 +14,6 @@ from olivepress.methods import reference
 from olivepress.methods.half_checks import load_checked
 from olivepress.methods.verify_text import verify_text
 from olivepress.methods.vision import answers, fidelity, source
-from olivepress.runtime.images import open_image
 from olivepress.runtime.text import Conversation, TextModel, open_text
 
 _ANSWER_TOKENS, _TOKENS_IN_SOFTWARE = 32, 2

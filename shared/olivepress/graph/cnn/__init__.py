@@ -1,0 +1,1 @@
+"""Edits for convolutional networks."""

@@ -1,0 +1,1 @@
+"""Calibrating, quantizing and proving image classifiers."""

@@ -1,0 +1,122 @@
+"""Quantize a convolutional network to static int8."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import onnx_ir as ir
+from pydantic import Field
+
+from olivepress.basics.errors import CheckFailed, OlivepressError, UsageError, nearest
+from olivepress.graph import edit, io
+from olivepress.graph.cnn import static_int8
+from olivepress.graph.cnn.prepare import is_standard
+from olivepress.graph.cnn.static_int8 import Grid, StaticInt8
+from olivepress.graph.edit import label, operand
+from olivepress.methods.image.calibration import Seen, observe
+from olivepress.methods.ranges import value_types
+from olivepress.methods.search.options import SearchLimits
+from olivepress.methods.search.smooth import search_graph
+from olivepress.runtime.sessions import Feeds
+
+_SEARCHED_CASES = 16
+_PLUMBING = ("Constant", "QuantizeLinear", "DequantizeLinear")
+
+
+class StaticOptions(SearchLimits):
+    samples: str | None = Field(None, description="Images to calibrate on. By default none is needed.")
+    cases: int = Field(64, gt=0, description="How many images are used.")
+    weights: Literal["per_channel", "per_tensor"] = Field(
+        "per_channel", description="Of layers that `layers` does not name."
+    )
+    layers: dict[str, Literal["per_channel", "per_tensor", "float"]] = Field(
+        {}, description="By part of a layer's name."
+    )
+    enough_kl: float = Field(0.1, ge=0, description="Above this, the search spares the layers that do most harm.")
+    max_kl: float = Field(0.5, gt=0, description="A result above this fails.")
+
+
+def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options: StaticOptions) -> dict[str, Any]:
+    """Edits the model, which is the one at `path`. Returns notes."""
+    graph = model.graph
+    floats = {name for name, dtype in value_types(model).items() if dtype == ir.DataType.FLOAT}
+    varying = {str(value.name) for value in edit.varying_values(graph)} & floats
+    able = [node for node in graph if static_int8.can_quantize(node, varying)]
+    if not any(map(is_standard, able)):
+        raise OlivepressError("Nothing would be quantized: the graph has no float32 Conv or linear layer.")
+    asked = _asked(able, options)
+    nodes = [node for node in able if asked.get(label(node)) != "float"]
+    homes = {value: _measured_at(value) for node in nodes for value in (*static_int8.data_inputs(node), *node.outputs)}
+    layers = [node for node in nodes if is_standard(node)]
+    seen = observe(
+        path, dict.fromkeys(str(v.name) for v in (*homes.values(), *(operand(node, 0) for node in layers))), cases
+    )
+    exact = {node.outputs[0] for node in layers if node.op_type == "Gemm" and node.outputs[0].is_graph_output()}
+    grids = {
+        str(value.name): _grid(home, seen[str(home.name)], options)
+        for value, home in homes.items()
+        if value not in exact
+    }
+    names, means = (
+        set(map(label, nodes)),
+        {label(node): seen[str(operand(node, 0).name)].channel_means for node in layers},
+    )
+    per_channel = {name for name in names if asked.get(name, options.weights) == "per_channel"}
+    scheme = StaticInt8(grids, names, per_channel, means)
+    # The search may raise a per-tensor layer to per-channel, unless the config chose for that layer.
+    finer = replace(scheme, nodes={label(node) for node in layers} - per_channel - set(asked), per_channel=names)
+    limits = replace(options.limits(), fixed=set(asked))
+    choices, choice, notes = search_graph(
+        model, scheme, list(cases[:_SEARCHED_CASES]), limits, options.workers, options.scheduler, finer
+    )
+    if failure := notes.pop("failure"):
+        raise CheckFailed(f"Static int8 does not work for this model: {failure}.")
+    raised, spared = notes.pop("nodes_in_blocks"), set(notes["nodes_to_exclude"])
+    schemes = {
+        label(n): "per_channel" if label(n) in (*per_channel, *raised) else "per_tensor"
+        for n in layers
+        if label(n) not in spared
+    }
+    untouched = [
+        node
+        for node in graph
+        if varying.intersection(str(own.name) for own in node.outputs) and label(node) not in names - spared
+    ]
+    choices.apply(model, choice)
+    fused = static_int8.fuse(graph)
+    io.remove_unused(model)
+    left = {label(node): node.op_type for node in untouched if node.graph is not None}
+    return notes | {
+        "fused": dict(fused),
+        "layers": dict(Counter(schemes.values())),
+        "raised_to_per_channel": raised,
+        "left_in_float": left,
+    }
+
+
+def _asked(nodes: Sequence[ir.Node], options: StaticOptions) -> dict[str, str]:
+    """A whole name wins over a part of one, and a later entry over an earlier."""
+    names, asked = list(map(label, nodes)), {}
+    for pattern, scheme in options.layers.items():
+        if not (matches := [pattern] if pattern in names else [name for name in names if pattern in name]):
+            raise UsageError(f"layers: no layer has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
+        asked |= dict.fromkeys(matches, scheme)
+    return asked | {name: scheme for name, scheme in options.layers.items() if name in names}
+
+
+def _measured_at(value: ir.Value) -> ir.Value:
+    """The value whose grid this one shares: that before an operator that only moves numbers, or that after a ReLU."""
+    while (producer := value.producer()) is not None and producer.op_type in static_int8.MOVING:
+        value = operand(producer, 0)
+    after = edit.sole_consumer(value)
+    return after.outputs[0] if after is not None and producer is not None and static_int8.clamp_bounds(after) else value
+
+
+def _grid(value: ir.Value, seen: Seen, options: StaticOptions) -> Grid:
+    if value.is_graph_input():
+        return Grid.over(min(seen.lows), max(seen.highs))
+    low, high = seen.bounds(float(os.environ.get("W", 1)))
+    return Grid.over(low, min(high, (static_int8.clamp_bounds(value.producer()) or (0, high))[1]))

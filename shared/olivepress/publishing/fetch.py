@@ -1,0 +1,52 @@
+"""A bundle by its folder or by its Hub id."""
+
+import re
+from pathlib import Path
+
+from olivepress.basics.devices import DEVICES, device_named
+from olivepress.basics.errors import UsageError
+from olivepress.basics.files import cache_root, key_of
+from olivepress.basics.progress import logged, say
+from olivepress.basics.source import explain
+from olivepress.basics.staging import exclusive
+from olivepress.bundle import genai_config, plain
+
+
+def _is_bundle(folder: Path) -> bool:
+    return plain.is_plain(folder) or (folder / genai_config.FILE).is_file()
+
+
+def local_bundle(bundle: str | Path, provider: str | None = None) -> Path:
+    """`owner/name` takes the folder of the provider's device, or the first there is. `owner/name/folder` names one."""
+    path = Path(bundle).expanduser()
+    # A mistyped path is not sent to the Hub.
+    is_id = isinstance(bundle, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", bundle) and path.parts[0] != "bundles"
+    if not is_id or path.exists() or Path(*path.parts[:2]).exists():
+        return path
+    import huggingface_hub as hub
+
+    repo, inner = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    devices = [device_named(provider).name] * bool(provider) + [device.name for device in DEVICES]
+    folders, home = [inner] if inner else [*devices, ""], cache_root() / "work" / f"hub-{key_of(repo)}"
+    with logged("fetch"), exclusive(home):
+        try:
+            info = hub.HfApi().model_info(repo, timeout=10)
+        except Exception as error:  # Each HTTP library has its own errors for a network that is down.
+            kept = [home / own for own in folders if _is_bundle(home / own)]
+            if kept and not isinstance(error, hub.errors.RepositoryNotFoundError):
+                return kept[0]
+            raise explain(repo, error) from error
+        names = {file.rfilename for file in info.siblings or ()}
+        marks = (genai_config.FILE, plain.FILE)
+        folder = next((own for own in folders if {Path(own, mark).as_posix() for mark in marks} & names), None)
+        if folder is None:
+            others = sorted(f"{repo}/{Path(name).parent.as_posix()}" for name in names if Path(name).name in marks)
+            raise UsageError(f"{bundle} holds no bundle.{' There are: ' * bool(others)}{', '.join(others)}")
+        say(f"Fetching {repo}/{folder}")
+        hub.snapshot_download(repo, revision=info.sha, allow_patterns=f"{folder}/*".lstrip("/"), local_dir=home)
+        for stale in [
+            own for own in (home / folder).glob("*") if own.is_file() and own.relative_to(home).as_posix() not in names
+        ]:
+            stale.unlink()
+        home.touch()
+    return home / folder
