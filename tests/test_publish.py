@@ -72,6 +72,7 @@ def test_devices_share_a_repository_and_only_stale_files_go(hub, bundle, tmp_pat
     assert not hub.private and "is public" in hub.cli("publish", bundle, "--repo", REPO).stderr and hub.commits == 3
 
     reply = hub.cli("run", REPO, "--prompt", "Hi", "--max-new-tokens", 4, "--temperature", 0)
+    assert reply.returncode == 0, reply.stderr
     assert reply.stdout.rstrip("\n") == olivepress.run(bundle, "Hi", max_new_tokens=4, temperature=0).rstrip("\n")
     assert "There are: someone/model/cpu_and_mobile" in hub.cli("bench", f"{REPO}/cuda").stderr
 

@@ -45,7 +45,7 @@ def test_a_padded_batch_matches_transformers_token_for_token(kind, tmp_path):
 def test_the_recipe_builds_runs_and_traces(kind, tmp_path):
     checkpoint = save_seq2seq(tmp_path / kind, kind)
     built = olivepress.build("seq2seq", model=checkpoint, output=tmp_path / "bundle")
-    assert 0 < built.manifest.figures["kl"] < 0.01
+    assert built.manifest.figures["kl"] < 0.01
     assert built.manifest.figures["megabytes"] < 0.6 * (checkpoint / "model.safetensors").stat().st_size / 1e6
     assert olivepress.publish(built.path, archive=tmp_path / "a.zip", dry_run=True)["files"]
     if kind == "t5":

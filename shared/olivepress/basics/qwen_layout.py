@@ -22,7 +22,7 @@ def flat_config(config: dict[str, Any]) -> dict[str, Any]:
     if not is_original(config):
         return config
     thinker = config["thinker_config"]
-    text, audio = dict(thinker["text_config"], model_type="qwen3"), thinker["audio_config"]
+    text, audio = thinker["text_config"] | {"model_type": "qwen3"}, thinker["audio_config"]
     # Its RoPE has three sections, which all see the same positions when there is only audio and text.
     for key in ("rope_scaling", "rope_parameters"):
         if (rope := text.pop(key, None)) is not None:
@@ -44,7 +44,7 @@ def write(shards: list[Path], folder: Path) -> None:
     from safetensors.torch import load_file, save_file
 
     write_json(folder / "config.json", flat_config(read_json(folder / "config.json")))
-    places = {}
+    places: dict[str, str] = {}
     for at, shard in enumerate(shards):
         weights = {_new_name(name): weight for name, weight in load_file(shard).items()}
         save_file(weights, folder / (file := f"model-{at:05}.safetensors"), {"format": "pt"})

@@ -61,9 +61,9 @@ def convert_to_float16(
     """Inputs become float16, and outputs take their node's type. Those named in `full_ends` stay float32."""
     halved = {node for node in convertible(graph, floats) if label(node) not in kept}
     types: dict[ir.Value, ir.DataType] = {}
-    for value in graph.inputs:
-        if value.dtype == FULL and value.name not in full_ends and not value.is_initializer():
-            value.dtype = types[value] = HALF
+    for given in graph.inputs:
+        if given.dtype == FULL and given.name not in full_ends and not given.is_initializer():
+            given.dtype = types[given] = HALF
     converted: dict[ir.Value, ir.Value] = {}
     for node in list(graph):
         for user in edit.with_inner_nodes(node):
@@ -76,7 +76,7 @@ def convert_to_float16(
         for output in (output for output in node.outputs if output.name in floats):
             output.dtype = types[output] = HALF if node in halved else FULL
             if node.op_type == "Cast":
-                node.attributes["to"] = ir.AttrInt64("to", output.dtype)
+                node.attributes["to"] = ir.AttrInt64("to", types[output])
     for output in [output for output in graph.outputs if output.name in full_ends and types.get(output) == HALF]:
         cast_output(graph, output, FULL)
 
@@ -101,7 +101,7 @@ def as_type(build: Builder, value: ir.Value, wanted: ir.DataType) -> ir.Value:
 def retyped(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
     """Computed when the model is saved."""
 
-    def compute() -> ir.Tensor:
+    def compute() -> ir.TensorProtocol:
         with np.errstate(over="ignore"):
             return ir.Tensor(edit.read_tensor(tensor).astype(dtype.numpy()))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
@@ -66,7 +66,7 @@ def add_switches(model: ir.Model, scheme: Scheme, switch_of: Mapping[str, int]) 
         model.graph.inputs.append(ir.val(SWITCHES, ir.DataType.BOOL, ir.Shape(["units"])))
     switches = model.graph.inputs[-1]
     for node in _chosen(model, scheme, switch_of):
-        used, branches = [at for at, output in enumerate(node.outputs) if output.name], {}
+        used, branches = [at for at, output in enumerate(node.outputs) if output.name], dict[str, Any]()
         for key in ("then_branch", "else_branch"):
             branch = ir.Graph([], [], nodes=[anchor := ir.node("Identity", [None])], name=key)
             build = Builder(anchor, label(node), model.graph)

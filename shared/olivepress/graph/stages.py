@@ -41,7 +41,7 @@ def join(parts: Mapping[str, ir.Model], links: Mapping[str, str]) -> ir.Model:
             value.name = f"{part}:{value.name}"
         for value in own[0]:
             if value.name in links:
-                value.replace_all_uses_with(known[links[value.name]])
+                value.replace_all_uses_with(known[links[str(value.name)]])
             elif value.const_value is None:
                 inputs.append(value)
         known |= {str(value.name): value for value in outputs}

@@ -17,13 +17,15 @@ _LARGEST_SHAPE = 256
 def value_types(model: ir.Model) -> dict[str, ir.DataType]:
     """Of the main graph's tensors. The runtime is asked, since ONNX does not know its operators. It sees no weight."""
     bare = model.clone()
-    graph, types = bare.graph, {}
+    graph, types = bare.graph, dict[str, ir.DataType | None]()
     for value in [*graph.initializers.values(), *graph.inputs]:
         types[str(value.name)] = dtype = value.const_value.dtype if value.const_value is not None else value.dtype
         if value.const_value is not None and value.const_value.size > _LARGEST_SHAPE:
             value.dtype, value.shape, value.const_value = dtype, ir.Shape(value.const_value.shape.numpy()), None
             del graph.initializers[str(value.name)]
             graph.inputs.extend([value] * (not value.is_graph_input()))
+        elif isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = ir.Tensor(edit.read(value), value.const_value.dtype, name=value.name)
     names = [output.name for node in graph for output in node.outputs if output.name]
     for output in open_session(ir.to_proto(bare), names, None).get_outputs():
         if output.type.startswith("tensor("):

@@ -26,7 +26,7 @@ def local_bundle(bundle: str | Path, provider: str | None = None) -> Path:
     import huggingface_hub as hub
 
     repo, inner = "/".join(path.parts[:2]), "/".join(path.parts[2:])
-    devices = [device_named(provider).name] * bool(provider) + [device.name for device in DEVICES]
+    devices = [device_named(provider or "cpu").name] + [device.name for device in DEVICES]
     folders, home = [inner] if inner else [*devices, ""], cache_root() / "work" / f"hub-{key_of(repo)}"
     with logged("fetch"), exclusive(home):
         try:

@@ -1,7 +1,6 @@
 """Prepare an image as a checkpoint's own processor does, and classify it."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ class Preprocessing:
     std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
 
     @classmethod
-    def of(cls, folder: Path | None, shape: Sequence[Any] | None = None) -> "Preprocessing":
+    def of(cls, folder: Path | None, shape: Any = None) -> "Preprocessing":
         """From a bundle or a checkpoint, or else from the graph's input shape."""
         if folder and plain.is_plain(folder):
             return cls(**plain.read(folder)["preprocessing"])

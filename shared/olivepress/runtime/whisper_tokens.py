@@ -28,7 +28,7 @@ class WhisperTokens:
             raise OlivepressError(f"The tokenizer is not Whisper's: it has no {error.args[0]}.") from None
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
         # A token that GenAI does not take for padding.
-        self.idle, self._context = self.no_timestamps, context
+        self.idle, self.context = self.no_timestamps, context
         self.can_translate = self.is_multilingual = bool(
             settings.get("is_multilingual", vocabulary_size >= _SMALLEST_MULTILINGUAL)
         )
@@ -60,7 +60,7 @@ class WhisperTokens:
         return [self.start, *task * self.is_multilingual, *[self.no_timestamps] * (not timestamps)]
 
     def longest(self, attempt: Attempt) -> int:
-        return self._context
+        return self.context
 
     def begin(self, attempt: Attempt, logits: np.ndarray) -> None:
         attempt.no_speech = math.exp(log_probability(logits, self.no_speech))

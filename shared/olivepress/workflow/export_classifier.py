@@ -101,11 +101,10 @@ def _clean(model: ir.Model) -> None:
     if model.opset_imports[""] < _OLDEST_OPSET:
         version_converter.convert_version(model, _OLDEST_OPSET, fallback=True)
         model.ir_version = max(model.ir_version, 7)
-    for step in (common.InlinePass(), common.LiftConstantsToInitializersPass(size_limit=0)):
-        step(model)
+    common.InlinePass()(model)
     optimizer.fold_constants(model, onnx_shape_inference=True)
-    for step in (common.LiftConstantsToInitializersPass(size_limit=0), common.IdentityEliminationPass()):
-        step(model)
+    common.LiftConstantsToInitializersPass(size_limit=0)(model)
+    common.IdentityEliminationPass()(model)
     for node in model.graph:
         node.name = edit.label(node)
     (output, *others), last = model.graph.outputs, model.graph.outputs[0].producer()

@@ -24,13 +24,8 @@ _TRANSPARENT = (
     "Flatten",
     "Reshape",
 )
-import os
-
-_DEVIATIONS, _STRENGTH, _LARGEST_FACTOR = (
-    float(os.environ.get("DV", 4)),
-    float(os.environ.get("ST", 0.5)),
-    float(os.environ.get("LF", 16)),
-)
+# A channel reaches this many deviations. A strength of 1 would even out the activations alone, and 0 the weights.
+_DEVIATIONS, _STRENGTH, _LARGEST_FACTOR = 4, 0.5, 16
 
 
 @dataclass

@@ -121,7 +121,7 @@ class StaticInt8:
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     return node if node is not None and node.op_type == "DequantizeLinear" else None
 
 

@@ -37,7 +37,7 @@ def assemble(config: Any, weights: Weights) -> ir.Model:
     graph = ir.Graph([source, mask, target], [], nodes=[anchor], opset_imports={"": 21, MICROSOFT: 1})
     writer = (_T5 if config.model_type in T5_TYPES else _Bart)(anchor, config, weights)
     logits = writer.decoder(target, writer.encoder(source, mask), mask)
-    graph.outputs.insert(0, declare(logits, "logits", _FLOAT, "batch", "length", writer.head.shape[1]))  # type: ignore[index]
+    graph.outputs.insert(0, declare(logits, "logits", _FLOAT, "batch", "length", edit.shape_of(writer.head)[1]))
     graph.remove(anchor, safe=True)
     return ir.Model(graph, ir_version=10)
 

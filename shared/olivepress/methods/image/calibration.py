@@ -1,6 +1,5 @@
 """The grid of each activation, from what it holds on sample images."""
 
-import os
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,8 @@ from olivepress.methods.image.pictures import scene
 from olivepress.methods.ranges import open_session
 from olivepress.runtime.classifier import Preprocessing
 from olivepress.runtime.sessions import Feeds
+
+_COVERED = 97
 
 
 def require_images(examples: Sequence[Example]) -> Sequence[Example]:
@@ -49,9 +50,9 @@ class Seen:
     def channel_means(self) -> np.ndarray:
         return np.asarray(self.channel_sums) / len(self.lows)
 
-    def bounds(self, widen: float) -> tuple[float, float]:
-        q = float(os.environ.get("Q", 90))
-        return widen * float(np.percentile(self.lows, 100 - q)), widen * float(np.percentile(self.highs, q))
+    def bounds(self) -> tuple[float, float]:
+        """Those that nearly every image stays within."""
+        return float(np.percentile(self.lows, 100 - _COVERED)), float(np.percentile(self.highs, _COVERED))
 
 
 def observe(graph: Path, names: Iterable[str], cases: Sequence[Feeds]) -> dict[str, Seen]:

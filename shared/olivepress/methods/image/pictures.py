@@ -23,7 +23,7 @@ def scene(seed: int) -> Image.Image:
             np.column_stack([x + reach[0] * np.cos(turns), y + reach[1] * np.sin(turns)]).ravel().tolist(), 255
         )
         image.paste(_texture(rng, palette), mask=mask)
-    return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 1)))
+    return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 2)))
 
 
 def _texture(rng: np.random.Generator, palette: np.ndarray) -> Image.Image:

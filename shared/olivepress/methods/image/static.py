@@ -1,8 +1,7 @@
 """Quantize a convolutional network to static int8."""
 
-import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +22,6 @@ from olivepress.methods.search.smooth import search_graph
 from olivepress.runtime.sessions import Feeds
 
 _SEARCHED_CASES = 16
-_PLUMBING = ("Constant", "QuantizeLinear", "DequantizeLinear")
 
 
 class StaticOptions(SearchLimits):
@@ -55,11 +53,7 @@ def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options
         path, dict.fromkeys(str(v.name) for v in (*homes.values(), *(operand(node, 0) for node in layers))), cases
     )
     exact = {node.outputs[0] for node in layers if node.op_type == "Gemm" and node.outputs[0].is_graph_output()}
-    grids = {
-        str(value.name): _grid(home, seen[str(home.name)], options)
-        for value, home in homes.items()
-        if value not in exact
-    }
+    grids = {str(value.name): _grid(home, seen) for value, home in homes.items() if value not in exact}
     names, means = (
         set(map(label, nodes)),
         {label(node): seen[str(operand(node, 0).name)].channel_means for node in layers},
@@ -99,7 +93,7 @@ def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options
 
 def _asked(nodes: Sequence[ir.Node], options: StaticOptions) -> dict[str, str]:
     """A whole name wins over a part of one, and a later entry over an earlier."""
-    names, asked = list(map(label, nodes)), {}
+    names, asked = list(map(label, nodes)), dict[str, str]()
     for pattern, scheme in options.layers.items():
         if not (matches := [pattern] if pattern in names else [name for name in names if pattern in name]):
             raise UsageError(f"layers: no layer has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
@@ -115,8 +109,13 @@ def _measured_at(value: ir.Value) -> ir.Value:
     return after.outputs[0] if after is not None and producer is not None and static_int8.clamp_bounds(after) else value
 
 
-def _grid(value: ir.Value, seen: Seen, options: StaticOptions) -> Grid:
+def _grid(value: ir.Value, seen: Mapping[str, Seen]) -> Grid:
+    own, add = seen[str(value.name)], edit.sole_consumer(value)
     if value.is_graph_input():
-        return Grid.over(min(seen.lows), max(seen.highs))
-    low, high = seen.bounds(float(os.environ.get("W", 1)))
+        return Grid.over(min(own.lows), max(own.highs))
+    low, high = own.bounds()
+    if add is not None and add.op_type == "Add" and static_int8.clamp_bounds(edit.sole_consumer(add.outputs[0])):
+        # What the other term cannot lift above zero, the ReLU after the sum drops anyway.
+        other = seen.get(str(_measured_at(operand(add, int(add.inputs[0] is value))).name))
+        low = low if other is None else max(low, -other.bounds()[1])
     return Grid.over(low, min(high, (static_int8.clamp_bounds(value.producer()) or (0, high))[1]))

@@ -81,7 +81,7 @@ def _succeeded(row: Row) -> bool:
 
 def pairwise(rows: Sequence[Row]) -> list[Row]:
     """Run n of every experiment has the same inputs, so a win goes by the paired t test, after Holm's correction."""
-    found = []
+    found: list[Row] = []
     with warnings.catch_warnings(action="ignore"):
         for first, second in itertools.combinations([row for row in rows if _succeeded(row) and row[PER_RUN]], 2):
             a, b = first[PER_RUN], second[PER_RUN]

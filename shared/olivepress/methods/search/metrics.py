@@ -30,7 +30,7 @@ def _bleu(sums: np.ndarray) -> float:
     import sacrebleu
 
     counts = sums.astype(int).tolist()
-    return float(sacrebleu.BLEU.compute_bleu(counts[:4], counts[4:8], *counts[8:], smooth_method="exp").score)
+    return float(sacrebleu.BLEU.compute_bleu(counts[:4], counts[4:8], counts[8], counts[9], smooth_method="exp").score)
 
 
 def _rouge(wanted: str, got: str) -> list[float]:

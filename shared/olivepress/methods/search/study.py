@@ -67,10 +67,8 @@ class Study:
 
         say("Running the float32 model")
         model = self.subject.open(list(graphs.values()))
-        self._wiring, self.fp32 = (
-            getattr(model, "wiring", None),
-            self._run(model) | {"bytes": _bytes_of(graphs.values())},
-        )
+        self._wiring = getattr(model, "wiring", None)
+        self.fp32: dict[str, Any] = self._run(model) | {"bytes": _bytes_of(graphs.values())}
         self.set_source_texts(self.fp32["texts"])
 
     def _units(self, scheme: Scheme) -> list[Unit]:

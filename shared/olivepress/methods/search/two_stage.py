@@ -67,7 +67,7 @@ class TwoStage:
         if self.max_nodes is None or sum(len(self.units[unit].names) for unit in spared) <= self.max_nodes:
             return spared
         missed = self.score([[other for other in spared if other != unit] for unit in spared])
-        kept, room = [], self.max_nodes
+        kept, room = list[int](), self.max_nodes
         for _, unit in sorted(zip(missed, spared, strict=True)):
             if len(self.units[unit].names) <= room:
                 kept, room = [*kept, unit], room - len(self.units[unit].names)

@@ -19,7 +19,7 @@ from olivepress.graph.seq2seq.assemble import DECODER_IDS
 from olivepress.methods import probes, reference
 from olivepress.methods.speech import CALIBRATION, HELD_OUT
 
-CHECKED_TOKENS = 64
+CHECKED_TOKENS, _LONGEST_PROMPT = 64, 512
 
 
 def _prompts(checkpoint: Path, clips: Path, questions: Sequence[str]) -> list[Example]:
@@ -55,10 +55,13 @@ class Written:
 
 
 def record(model: Any, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Written]:
-    found = []
+    """A prompt is cut to what the model takes."""
+    found, longest = [], getattr(model.config, "max_position_embeddings", _LONGEST_PROMPT)
     for example in track(examples, "Running the source model"):
-        inputs = tokenizer(example.input, return_tensors="pt", return_token_type_ids=False)
-        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": most_tokens}
+        inputs = tokenizer(
+            example.input, return_tensors="pt", return_token_type_ids=False, truncation=True, max_length=longest
+        )
+        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": min(most_tokens, longest - 1)}
         result = model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
         reply, logits = result.sequences[0].tolist(), np.concatenate(result.logits)
         found.append(

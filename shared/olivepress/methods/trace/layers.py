@@ -99,7 +99,7 @@ def _followers(node: ir.Node) -> list[tuple[list[str], ir.Value]]:
 
 def _rounded(value: ir.Value | None) -> ir.Value | None:
     """Other tools leave the name on the value before its rounding."""
-    rounding = value and edit.sole_consumer(value)
+    rounding = None if value is None else edit.sole_consumer(value)
     is_ours = (
         value is not None and (producer := value.producer()) is not None and producer.op_type == "DequantizeLinear"
     )

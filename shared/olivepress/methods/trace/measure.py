@@ -55,7 +55,7 @@ class GraphTrace:
             want, grid = theirs[str(layer.output.name)].astype(np.float32), layer.grid()
             errors = [np.square(side[str(layer.twin.name)] - want, dtype=np.float64).sum() for side in (alone, ours)]
             clipped = np.count_nonzero((want < grid[1] - grid[0] / 2) | (want > grid[2] + grid[0] / 2)) if grid else 0
-            sums += [np.square(want, dtype=np.float64).sum(), *errors, clipped, want.size]
+            sums += np.array([np.square(want, dtype=np.float64).sum(), *errors, clipped, want.size])
             ends += [float(want.min()), float(want.max())] if want.size else []
         pairs = zip((theirs, ours), (self.source, self.quantized), strict=True)
         first, second = (
