@@ -24,3 +24,14 @@ def channel_scales(rows: np.ndarray, per_channel: bool, guard_pairs: bool) -> np
 def round_channels(rows: np.ndarray, per_channel: bool, guard_pairs: bool) -> tuple[np.ndarray, np.ndarray]:
     scales = channel_scales(rows, per_channel, guard_pairs)
     return np.rint(rows / scales[:, None]).astype(np.int8), scales
+
+
+def bound_pairs(codes: np.ndarray) -> np.ndarray:
+    """For codes that were not rounded to the nearest, and so may pass what their scales allow."""
+    codes = codes.astype(np.int16).clip(-127, 127)
+    for first in (0, 1):
+        left, right = codes[:, first:-1:2], codes[:, first + 1 :: 2]
+        excess = left + right - (left + right).clip(-128, 128)
+        left -= excess // 2
+        right -= excess - excess // 2
+    return codes

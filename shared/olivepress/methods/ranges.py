@@ -19,9 +19,13 @@ def value_types(model: ir.Model) -> dict[str, ir.DataType]:
     bare = model.clone()
     graph, types = bare.graph, dict[str, ir.DataType | None]()
     for value in [*graph.initializers.values(), *graph.inputs]:
-        types[str(value.name)] = dtype = value.const_value.dtype if value.const_value is not None else value.dtype
+        types[str(value.name)] = value.dtype if value.const_value is None else value.const_value.dtype
         if value.const_value is not None and value.const_value.size > _LARGEST_SHAPE:
-            value.dtype, value.shape, value.const_value = dtype, ir.Shape(value.const_value.shape.numpy()), None
+            value.dtype, value.shape, value.const_value = (
+                value.const_value.dtype,
+                ir.Shape(value.const_value.shape.numpy()),
+                None,
+            )
             del graph.initializers[str(value.name)]
             graph.inputs.extend([value] * (not value.is_graph_input()))
         elif isinstance(value.const_value, ir.ExternalTensor):

@@ -25,7 +25,7 @@ _TRANSPARENT = (
     "Reshape",
 )
 # A channel reaches this many deviations. A strength of 1 would even out the activations alone, and 0 the weights.
-_DEVIATIONS, _STRENGTH, _LARGEST_FACTOR = 4, 0.5, 16
+_DEVIATIONS, _STRENGTH, _LARGEST_FACTOR = 4, 0.7, 16
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Static int8 as QuantizeLinear and DequantizeLinear pairs, which runtimes turn into integer kernels."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from olivepress.graph import edit
 from olivepress.graph.cnn.prepare import is_standard, weights_of
 from olivepress.graph.edit import Builder, label, operand
-from olivepress.graph.int8 import channel_scales
+from olivepress.graph.int8 import bound_pairs, channel_scales
 
 # These only move numbers, so their output is on their input's grid.
 MOVING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze")
@@ -63,6 +63,8 @@ class StaticInt8:
     per_channel: Container[str]
     mean_inputs: Mapping[str, np.ndarray]
     """Of each layer, by channel. The bias makes up for what rounding the weights does to the mean."""
+    round: Callable[[str, np.ndarray, np.ndarray], np.ndarray]
+    """A layer's codes, from its name, its rows of weights and their scales."""
     _constants: dict[tuple[ir.Graph, Grid], tuple[ir.Value, ir.Value]] = field(default_factory=dict)
 
     def applies_to(self, node: ir.Node) -> bool:
@@ -98,11 +100,14 @@ class StaticInt8:
         groups, per_channel = edit.attributes(node).get("group", 1), name in self.per_channel
         # The kernels pair neighbouring input channels, and a depthwise kernel pairs nothing.
         rows = np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
-        scales = channel_scales(rows, per_channel, guard_pairs=weight.shape[1] > 1 or groups < len(weight))
+        scales = channel_scales(rows, per_channel, is_paired := weight.shape[1] > 1 or groups < len(weight))
         # A channel whose weights are next to nothing would get a bias that 32 bits cannot hold.
         least = np.abs(bias) / (step * _LARGEST_BIAS)
         scales = np.maximum(scales, least if per_channel else least.max()).astype(np.float32)
-        codes = np.rint(weight.T / scales).T
+        codes = self.round(name, rows, scales)
+        codes = np.moveaxis(
+            (bound_pairs(codes) if is_paired else codes).reshape(np.moveaxis(weight, 1, -1).shape), -1, 1
+        )
         errors = ((codes.T * scales).T - weight).reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(3)
         bias = bias - (errors @ self.mean_inputs[name].reshape(groups, -1, 1)).ravel()
         steps = np.maximum(scales * np.float32(step), np.finfo(np.float32).tiny)

@@ -1,7 +1,7 @@
 """The grid of each activation, from what it holds on sample images."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,12 +55,15 @@ class Seen:
         return float(np.percentile(self.lows, 100 - _COVERED)), float(np.percentile(self.highs, _COVERED))
 
 
-def observe(graph: Path, names: Iterable[str], cases: Sequence[Feeds]) -> dict[str, Seen]:
+def observe(
+    graph: Path, names: Iterable[str], cases: Sequence[Feeds], also: Callable[[Feeds], None]
+) -> dict[str, Seen]:
     seen = {name: Seen([], []) for name in names}
     made = [name for name in seen if name not in cases[0]]
     session = open_session(onnx.load(graph, load_external_data=False), made, graph.parent)
     for case in track(cases, "Calibrating"):
-        for name, x in (case | dict(zip(made, session.run(made, case), strict=True))).items():
+        also(values := case | dict(zip(made, session.run(made, case), strict=True)))
+        for name, x in values.items():
             if name in seen:
                 seen[name].lows.append(float(x.min(initial=0)))
                 seen[name].highs.append(float(x.max(initial=0)))

@@ -16,12 +16,15 @@ from olivepress.graph.cnn.prepare import is_standard
 from olivepress.graph.cnn.static_int8 import Grid, StaticInt8
 from olivepress.graph.edit import label, operand
 from olivepress.methods.image.calibration import Seen, observe
+from olivepress.methods.image.feedback import PatchFeedback
 from olivepress.methods.ranges import value_types
 from olivepress.methods.search.options import SearchLimits
 from olivepress.methods.search.smooth import search_graph
 from olivepress.runtime.sessions import Feeds
 
 _SEARCHED_CASES = 16
+# On drawn pictures, a classifier's KL can be ten times what it is on photographs.
+_ENOUGH_KL, _ENOUGH_ERROR = 0.3, 0.02
 
 
 class StaticOptions(SearchLimits):
@@ -33,8 +36,8 @@ class StaticOptions(SearchLimits):
     layers: dict[str, Literal["per_channel", "per_tensor", "float"]] = Field(
         {}, description="By part of a layer's name."
     )
-    enough_kl: float = Field(0.1, ge=0, description="Above this, the search spares the layers that do most harm.")
-    max_kl: float = Field(0.5, gt=0, description="A result above this fails.")
+    enough_kl: float | None = Field(None, ge=0, description="Above this, the layers that do most harm are spared.")
+    max_kl: float = Field(1, gt=0, description="A result above this fails.")
 
 
 def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options: StaticOptions) -> dict[str, Any]:
@@ -43,52 +46,50 @@ def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options
     floats = {name for name, dtype in value_types(model).items() if dtype == ir.DataType.FLOAT}
     varying = {str(value.name) for value in edit.varying_values(graph)} & floats
     able = [node for node in graph if static_int8.can_quantize(node, varying)]
-    if not any(map(is_standard, able)):
-        raise OlivepressError("Nothing would be quantized: the graph has no float32 Conv or linear layer.")
     asked = _asked(able, options)
     nodes = [node for node in able if asked.get(label(node)) != "float"]
-    homes = {value: _measured_at(value) for node in nodes for value in (*static_int8.data_inputs(node), *node.outputs)}
-    layers = [node for node in nodes if is_standard(node)]
-    seen = observe(
-        path, dict.fromkeys(str(v.name) for v in (*homes.values(), *(operand(node, 0) for node in layers))), cases
-    )
-    exact = {node.outputs[0] for node in layers if node.op_type == "Gemm" and node.outputs[0].is_graph_output()}
-    grids = {str(value.name): _grid(home, seen) for value, home in homes.items() if value not in exact}
-    names, means = (
-        set(map(label, nodes)),
-        {label(node): seen[str(operand(node, 0).name)].channel_means for node in layers},
-    )
+    if not (layers := {label(node) for node in nodes if is_standard(node)}):
+        raise OlivepressError("Nothing would be quantized: the graph has no float32 Conv or linear layer left.")
+    names = set(map(label, nodes))
     per_channel = {name for name in names if asked.get(name, options.weights) == "per_channel"}
-    scheme = StaticInt8(grids, names, per_channel, means)
+    scheme = _calibrated(nodes, per_channel, path, cases)
+
     # The search may raise a per-tensor layer to per-channel, unless the config chose for that layer.
-    finer = replace(scheme, nodes={label(node) for node in layers} - per_channel - set(asked), per_channel=names)
+    finer = replace(scheme, nodes=layers - per_channel - set(asked), per_channel=names)
     limits = replace(options.limits(), fixed=set(asked))
+    if options.enough_kl is None:
+        limits.enough = _ENOUGH_KL if graph.outputs[0].name == "logits" else _ENOUGH_ERROR
     choices, choice, notes = search_graph(
         model, scheme, list(cases[:_SEARCHED_CASES]), limits, options.workers, options.scheduler, finer
     )
     if failure := notes.pop("failure"):
         raise CheckFailed(f"Static int8 does not work for this model: {failure}.")
-    raised, spared = notes.pop("nodes_in_blocks"), set(notes["nodes_to_exclude"])
-    schemes = {
-        label(n): "per_channel" if label(n) in (*per_channel, *raised) else "per_tensor"
-        for n in layers
-        if label(n) not in spared
-    }
-    untouched = [
-        node
-        for node in graph
-        if varying.intersection(str(own.name) for own in node.outputs) and label(node) not in names - spared
-    ]
+
+    raised, lowered = notes.pop("nodes_in_blocks"), names - set(notes["nodes_to_exclude"])
+    untouched = [node for node in graph if node.outputs[0].name in varying and label(node) not in lowered]
     choices.apply(model, choice)
     fused = static_int8.fuse(graph)
     io.remove_unused(model)
-    left = {label(node): node.op_type for node in untouched if node.graph is not None}
+    schemes = (
+        "per_channel" if name in per_channel or name in raised else "per_tensor" for name in sorted(layers & lowered)
+    )
     return notes | {
         "fused": dict(fused),
-        "layers": dict(Counter(schemes.values())),
+        "layers": dict(Counter(schemes)),
         "raised_to_per_channel": raised,
-        "left_in_float": left,
+        "left_in_float": {label(node): node.op_type for node in untouched if node.graph is not None},
     }
+
+
+def _calibrated(nodes: Sequence[ir.Node], per_channel: set[str], path: Path, cases: Sequence[Feeds]) -> StaticInt8:
+    homes = {value: _measured_at(value) for node in nodes for value in (*static_int8.data_inputs(node), *node.outputs)}
+    feedback = PatchFeedback(layers := [node for node in nodes if is_standard(node)])
+    inputs = {label(node): str(operand(node, 0).name) for node in layers}
+    seen = observe(path, [*(str(home.name) for home in homes.values()), *inputs.values()], cases, feedback.add)
+    exact = {node.outputs[0] for node in layers if node.op_type == "Gemm" and node.outputs[0].is_graph_output()}
+    grids = {str(value.name): _grid(home, seen) for value, home in homes.items() if value not in exact}
+    means = {name: seen[own].channel_means for name, own in inputs.items()}
+    return StaticInt8(grids, set(map(label, nodes)), per_channel, means, feedback.round)
 
 
 def _asked(nodes: Sequence[ir.Node], options: StaticOptions) -> dict[str, str]:

@@ -88,6 +88,14 @@ def round_matrix(weight: Tensor, fmt: Format, sensitivity: Sensitivity) -> Block
     return to_blocks(restored, scales, zeros, fmt)
 
 
+def round_on_scales(weight: Tensor, scales: Tensor, covariance: Tensor) -> Tensor:
+    """Signed 8-bit codes, for a given scale in each row."""
+    across, fmt = column_feedback(covariance), Format(8, weight.shape[1])
+    grid = grid_of(scales[:, None], torch.full_like(scales[:, None], 128), fmt, weight.shape[1])
+    codes = _round_with_feedback(weight.T[across.order], grid, 255, across, None)[0]
+    return (codes[across.order.argsort()].T - 128).to(torch.int8)
+
+
 def _round_with_feedback(weight: Tensor, grid: Tensor, top: int, across: Feedback, down: Feedback | None) -> Tensor:
     """Weights are [columns, rows], both already in order.
 

@@ -21,14 +21,14 @@ class SearchLimits(BaseModel):
     max_growth: float | None = Field(None, ge=0, description="The share of bytes that sparing may add.")
     max_nodes_to_exclude: int | None = Field(None, ge=0)
     max_kl: float = Field(0.25, gt=0, description="A result above this fails.")
-    enough_kl: float = Field(0, ge=0, description="Spare the fewest nodes that reach this.")
+    enough_kl: float | None = Field(None, ge=0, description="Spare the fewest nodes that reach this.")
     max_seconds: float | None = Field(None, gt=0, description="A search that needs longer stops, and fails.")
     workers: int | None = Field(None, gt=0, description="Processes. By default one for each core.")
     scheduler: str | None = Field(None, description="The address of a Dask scheduler.")
 
     def limits(self) -> Limits:
         deadline = time.monotonic() + (self.max_seconds or math.inf)
-        return Limits(self.max_growth, self.max_nodes_to_exclude, self.max_kl, self.enough_kl, deadline)
+        return Limits(self.max_growth, self.max_nodes_to_exclude, self.max_kl, self.enough_kl or 0, deadline)
 
 
 class SearchOptions(SearchLimits):
