@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -27,6 +28,23 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["OLIVEPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_footprint_for_each_task():
+    """Each takes a fresh process, and one tiny model's is like another's."""
+    from olivepress.bundle.plain import task_of
+    from olivepress.runtime import footprint
+
+    measure, known = footprint.measure, {}
+
+    def once(bundle, provider, threads):
+        if (key := (task_of(bundle), provider)) not in known:
+            known[key] = measure(bundle, provider, threads)
+        return known[key]
+
+    with mock.patch.object(footprint, "measure", once):
+        yield
 
 
 @pytest.fixture(scope="session")

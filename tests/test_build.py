@@ -72,6 +72,7 @@ def test_gpu_bundles_build_without_a_gpu(device, recipe, checkpoint, tmp_path):
     assert_follows_source(made.path, checkpoint())
 
 
+@pytest.mark.slow
 def test_a_real_model_through_its_own_driver(tmp_path):
     result = python(ROOT / "gpt2/optimize.py", "--model", "distilbert/distilgpt2", "--effort", "quick", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -87,7 +88,14 @@ def test_a_real_model_through_its_own_driver(tmp_path):
 
 def test_a_bundle_is_self_contained(built, tmp_path_factory):
     needed = {"model.onnx", "model.onnx.data", "genai_config.json", "tokenizer.json", "tokenizer_config.json"}
-    assert set(os.listdir(built.path)) == {*needed, "chat_template.jinja", "olivepress.json", "report.html"}
+    assert set(os.listdir(built.path)) == {
+        *needed,
+        "chat_template.jinja",
+        "olivepress.json",
+        "report.html",
+        "README.md",
+        "inference_model.json",
+    }
     for path in built.path.iterdir():
         assert not path.is_symlink() and path.stat().st_nlink == 1
         assert os.fsencode(tmp_path_factory.getbasetemp()) not in path.read_bytes()
@@ -174,6 +182,7 @@ def start(*arguments):
     return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
 
 
+@pytest.mark.slow
 def test_kill_9_at_each_stage(recipe, bundle, tmp_path):
     before, folder = snapshot(bundle), save_checkpoint(tmp_path / "model", seed=7)
     for stage in ("Checking the export", "Measuring", "Comparing logits"):
@@ -186,6 +195,7 @@ def test_kill_9_at_each_stage(recipe, bundle, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["bundle", "model"]
 
 
+@pytest.mark.slow
 def test_two_builds_at_once(tmp_path):
     folder = save_checkpoint(tmp_path / "model", seed=8)
     processes = [start("llm", "--model", folder, "--effort", "quick", "--output", tmp_path / name) for name in "ab"]

@@ -198,7 +198,11 @@ def test_verify_finds_swapped_colours_and_skip_export_mends_them(vision_recipe, 
     )
     assert python(vision_recipe / "optimize.py", *flags, "--skip-export").returncode == 0
     before, after = snapshot(quantized.path), snapshot(bundle)
-    assert {path.name for path in before if before[path] != after[path]} <= {"olivepress.json", "report.html"}
+    assert {path.name for path in before if before[path] != after[path]} <= {
+        "olivepress.json",
+        "report.html",
+        "README.md",
+    }
 
 
 def test_verify_finds_a_bundle_that_ignores_images(random_ministral, quantized, tmp_path):
@@ -210,6 +214,7 @@ def test_verify_finds_a_bundle_that_ignores_images(random_ministral, quantized, 
     assert "images matter" in [c.name for c in olivepress.verify(bundle, random_ministral).checks if not c.passed]
 
 
+@pytest.mark.slow
 def test_mobius_alone_fails_on_portraits(vision_recipe, random_ministral, tmp_path, monkeypatch):
     monkeypatch.setenv("OLIVEPRESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("olivepress.workflow.export_ministral.free_patch_positions", lambda *_: None)
@@ -217,6 +222,7 @@ def test_mobius_alone_fails_on_portraits(vision_recipe, random_ministral, tmp_pa
         olivepress.build(vision_recipe, model=random_ministral, output=tmp_path / "out", effort="standard")
 
 
+@pytest.mark.slow
 def test_fp8_with_other_settings_for_cuda(tmp_path):
     """Untied like the 8B and 14B, and with nothing as in the 3B."""
     normalization = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4]}

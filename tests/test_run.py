@@ -74,7 +74,7 @@ def test_make_passes_odd_paths_on_as_they_are(tmp_path):
     (tmp_path / "olivepress").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
     (tmp_path / "olivepress").chmod(0o755)
     odd = "it's a $HOME; é, (1)"
-    command = ["make", "-sf", ROOT / "Makefile", "BIN=.", "READY=", "my-model-cuda", f"MODEL={odd}"]
+    command = ["make", "-sf", ROOT / "Makefile", "OLIVEPRESS=./olivepress", "my-model-cuda", f"MODEL={odd}"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"OUTPUT": "x"})
     assert printed.stdout.splitlines() == ["build", "my-model", "--device", "cuda", f"--model={odd}"]
 

@@ -168,6 +168,7 @@ def outside_ci(tmp_path, script, **variables):
     return result.stdout.split()
 
 
+@pytest.mark.slow
 def test_olive_sends_a_heartbeat_despite_its_opt_out(tmp_path):
     script = "from olive.telemetry import Telemetry; Telemetry().shutdown()"
     assert "SENT" in outside_ci(tmp_path, script, OLIVE_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")

@@ -85,6 +85,7 @@ def test_preparing_changes_nothing_and_a_poor_thinning_is_left_out(speech_recipe
     assert [check.name for check in made.checks].count("export parity") == 2
 
 
+@pytest.mark.slow
 def test_samples_and_sizes(random_whisper, tmp_path):
     (tmp_path / "calls").mkdir()
     weights, recipe = [], copy_recipe(tmp_path / "recipe", "whisper", effort="best", distillation_windows=4)

@@ -58,4 +58,7 @@ def feeds_of(graph: ir.Graph, known: Feeds, head_size: int) -> Feeds:
     given = {name.replace("present", "past"): x for name, x in known.items()}
     if DECODER_IDS in given and any(value.name == "encoder_attention_mask" for value in graph.inputs):
         given |= {"input_ids": given[DECODER_IDS], "encoder_attention_mask": np.ones_like(given["input_ids"])}
+    for value in (value for value in graph.inputs if value.name in given and len(value.shape or ()) == 2):
+        # GenAI drops the batch from the audio's features on their way to the embedding graph.
+        given[str(value.name)] = given[str(value.name)].reshape(-1, given[str(value.name)].shape[-1])
     return prompt_feeds(graph, given.pop("input_ids", np.zeros((1, 1))), head_size, **given)
