@@ -19,7 +19,7 @@ from memory import save_random, timed_build
 from tiny_ministral import FULL, ministral_config, save_processors
 
 WORK = Path(__file__).parent / "work" / "ministral"
-NEEDED_DISK, NEEDED_MEMORY = 50e9, 12e9
+NEEDED_DISK, NEEDED_MEMORY = 50e9, 14e9
 
 
 def build(checkpoint: Path, bundle: Path) -> None:
