@@ -263,3 +263,10 @@ def test_flags_that_cannot_work(vision_recipe, checkpoint, tmp_path):
     ]:
         with pytest.raises(UsageError, match=problem):
             olivepress.build(tmp_path / "recipe", output=tmp_path / "out", **options)
+
+
+@pytest.mark.slow
+def test_a_trace_covers_the_vision_graph_and_the_decoder(vision_recipe, random_ministral, quantized):
+    rows = olivepress.trace(quantized.path, model=random_ministral, recipe=vision_recipe)
+    assert {row["graph"] for row in rows} == {"vision/model.onnx", "decoder/model.onnx"}
+    assert min(row["snr_accumulated_db"] for row in rows) > 10

@@ -90,6 +90,7 @@ def test_a_quantized_bundle_transcribes_long_files(home, tmp_path):
     assert run_card(built.path, tmp_path).strip()
     rows = olivepress.trace(built.path, model=home / "original", recipe=home / "recipe")
     assert {row["graph"] for row in rows} == {"speech.onnx", "decoder.onnx"}
+    assert sum("o_proj" in row["layer"] for row in rows) == 2
     assert min(row["snr_accumulated_db"] for row in rows) > 10
     for options in ({"translate": True}, {"batch_size": 2}, {"context": "<|im_end|>"}, {"language": "xx"}):
         with pytest.raises(UsageError):

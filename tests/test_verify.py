@@ -100,3 +100,9 @@ def test_the_users_samples_are_what_is_measured(bundle, checkpoint, built, tmp_p
 def test_replies_that_never_end_or_loop_fail():
     ending, endless, looping = [[5, 6, 2]] * 20, [list(range(10, 58))] * 20, [[7, 8] * 20 + [2]] * 20
     assert [reply_check(ours, ending, [2], "cpu").passed for ours in (ending, endless, looping)] == [True, False, False]
+
+
+def test_a_text_bundle_can_be_traced(built, recipe, checkpoint):
+    rows = olivepress.trace(built.path, model=checkpoint(), recipe=recipe)
+    assert sum("bits" in row["scheme"] for row in rows) >= 2 * 4 + 1
+    assert 6 < min(row["snr_accumulated_db"] for row in rows) < 60

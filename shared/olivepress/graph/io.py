@@ -1,6 +1,7 @@
 """Loading and saving graphs of any size, with the weights in one file beside them."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,7 +39,9 @@ def remove_unused(model: ir.Model, inputs_too: bool = False) -> None:
 def name_new_values(nodes: list[ir.Node]) -> None:
     """Outputs with an empty name keep it: that tells the runtime not to compute them."""
     taken = {value.name for node in nodes for value in (*node.inputs, *node.outputs) if value is not None}
-    free = (name for number in itertools.count() if (name := f"v{number}") not in taken)
+    # A name that an edit freed is not used again: a trace finds values by their names.
+    last = max((int(name[1:]) for name in taken if name and re.fullmatch(r"v\d+", name)), default=-1)
+    free = (f"v{number}" for number in itertools.count(last + 1))
     for output in (output for node in nodes for output in node.outputs if (output.name or "").startswith(UNNAMED)):
         output.name = next(free)
 

@@ -45,9 +45,8 @@ def _as_static(options: ExclusionSearch.Options) -> StaticOptions:
     if options.quant_type != "quint8":
         raise UsageError("quant_type has no effect on an image classifier, whose weights are always signed.")
     shared = options.model_dump(include=set(StaticOptions.model_fields))
-    return StaticOptions(
-        **shared | {"enough_kl": options.enough_kl or 0}, weights="per_channel" if options.per_channel else "per_tensor"
-    )
+    shared["enough_kl"] = options.enough_kl or 0
+    return StaticOptions(**shared, weights="per_channel" if options.per_channel else "per_tensor")
 
 
 class ExportSeq2Seq(FolderPass):

@@ -1,6 +1,7 @@
 """Round each layer's weights so that their errors cancel on the patches that the layer sees."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -31,7 +32,7 @@ class PatchFeedback:
             steps = edit.attributes(layer).get("dilations", [1] * len(shape[1:]))
             spans = [(size - 1) * step + 1 for size, step in zip(shape[1:], steps, strict=True)]
             padded = np.pad(x, [(0, 0), *((span // 2,) * 2 for span in spans), (0, 0)])
-            windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
+            windows: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, x.ndim - 1)))
             places = windows.shape[: x.ndim - 1]
             chosen = np.unravel_index(self._rng.permutation(np.prod(places))[:_PATCHES_PER_IMAGE], places)
             patches = windows[chosen][(..., *(slice(None, None, step) for step in steps))]

@@ -43,7 +43,7 @@ class Layer:
         """In words, and the scale of its output or else the median of its weights'."""
         kinds, grid = {node.op_type: node for node in self.nodes}, self.grid()
         scales = [edit.read(value).ravel() for value in _constants(self.nodes) if "scale" in str(value.name)]
-        scale = grid[0] if grid else float(np.median(np.concatenate(scales))) if scales else None
+        scale = grid[0] if grid else float(np.median(np.abs(np.concatenate(scales)))) if scales else None
         if blocks := [edit.attributes(node) for node in self.nodes if node.op_type == "MatMulNBits"]:
             return "; ".join(
                 dict.fromkeys("{bits} bits, blocks of {block_size}".format(**own) for own in blocks)
@@ -80,7 +80,7 @@ def match_layers(source: ir.Graph, quantized: ir.Graph) -> list[Layer]:
             continue
         for fused, output in _followers(node):
             twin = _rounded(named.get(output.name))
-            if twin is not None and (found := _between(twin, inputs, varying_there)):
+            if twin is not None and twin in varying_there and (found := _between(twin, inputs, varying_there)):
                 layer = Layer(node, output, fused, twin, *found)
                 layers += [layer] * bool(is_weighted or layer.grid())
                 break
@@ -119,7 +119,10 @@ def _between(
     twin: ir.Value, inputs: list[ir.Value], varying: set[ir.Value]
 ) -> tuple[list[ir.Node], dict[ir.Value, ir.Value]] | None:
     def made_by(value: ir.Value) -> tuple[str, int | None] | None:
-        return (label(node), value.index()) if (node := value.producer()) else None
+        if (node := value.producer()) is None:
+            return None
+        # The node that picks the last token is named after what follows it, which quantizing renames.
+        return node.op_type if node.op_type == "GatherND" else label(node), value.index()
 
     nodes, ends, frontier = dict[ir.Node, None](), dict[ir.Value, ir.Value](), [twin]
     while frontier:
