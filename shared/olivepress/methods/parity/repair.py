@@ -27,11 +27,18 @@ class Scan:
     kept: list[str]
     """The nodes that touch one near float16's limit."""
     hardest_first: list[Feeds]
+    makers: dict[str, str]
+    """The node behind each value, whose own name may say nothing."""
 
     def tensors(self) -> list[dict[str, Any]]:
         near = {name: peak for name, peak in self.peaks.items() if not peak < float16.SAFE_MAGNITUDE}
         return [
-            {"tensor": name, "peak": peak if math.isfinite(peak) else None, "overflows": not peak <= float16.LARGEST}
+            {
+                "tensor": name,
+                "node": self.makers.get(name, ""),
+                "peak": peak if math.isfinite(peak) else None,
+                "overflows": not peak <= float16.LARGEST,
+            }
             for name, peak in sorted(near.items(), key=lambda pair: -pair[1])
         ]
 
@@ -42,7 +49,9 @@ def scan(graph: Path, cases: Sequence[Feeds]) -> Scan:
     peaks = {name: float(own.max()) for name, own in by_case.items()}
     overflows = np.sum([own > float16.LARGEST for own in by_case.values()], axis=0)
     hardest_first = [cases[at] for at in np.argsort(-overflows, kind="stable")]
-    return Scan(peaks, float16.near_overflow(io.load(graph).graph, peaks), hardest_first)
+    nodes = io.load(graph).graph
+    makers = {str(output.name): label(node) for node in nodes for output in node.outputs}
+    return Scan(peaks, float16.near_overflow(nodes, peaks), hardest_first, makers)
 
 
 def fewest_to_keep(graph: Path, found: Scan, already: Sequence[str], max_kl: float, **workers: Any) -> dict[str, Any]:

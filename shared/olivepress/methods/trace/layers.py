@@ -130,7 +130,7 @@ def _between(
         same = [own for own in inputs if own.name == value.name or made_by(own) == (made_by(value) or False)]
         if same and value is not twin:
             ends[value] = same[0]
-        elif (node := value.producer()) is not None and len(nodes) < _MOST_NODES:
+        elif (node := value.producer()) is not None and len(nodes) < _MOST_NODES and not edit.subgraphs_of(node):
             frontier += [] if node in nodes else filter(None, node.inputs)
             nodes[node] = None
         elif value in varying:

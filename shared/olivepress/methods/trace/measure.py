@@ -94,6 +94,9 @@ def _cut_apart(layers: Sequence[Layer], model: ir.Model, folder: Path) -> _Probe
                     model.graph.insert_before(node, cast := ir.node("Cast", [source], {"to": value.dtype}))
                     source, cast.outputs[0].name = cast.outputs[0], f"{name}:{len(model.graph)}"
                 node.replace_input_with(index, source)
+    # No layer holds control flow, and its branches would keep what they read alive after it is gone.
+    for inner in [inner for graph in model.graph.subgraphs() for inner in graph]:
+        inner.resize_inputs(0)
     model.graph.inputs.extend(fresh.values())
     model.graph.outputs[:] = list(dict.fromkeys(layer.twin for layer in layers))
     io.remove_unused(model, inputs_too=True)
