@@ -62,7 +62,11 @@ def read_rows(path: Path) -> list[Row]:
 
 def _parse(cells: dict[str, str], number: int) -> Row:
     def figure(text: str | None) -> float | None:
-        return float(text.replace(",", ".")) if text else None
+        value = float(text.replace(",", ".")) if text else np.nan
+        return None if np.isnan(value) else value
+
+    if not cells.get("experiment"):
+        raise ValueError("the row names no experiment.")
 
     row: Row = {
         "run_id": cells.get("run_id") or number,
