@@ -153,6 +153,7 @@ def test_the_bundle_is_quantized_throughout_and_holds_its_table_once(quantized):
     assert names >= {"vision features", "fidelity with an image", "images matter", "colours", "portraits"}
 
 
+@pytest.mark.slow
 def test_samples_calibrate_and_are_scored(vision_recipe, random_ministral, quantized, source, tmp_path):
     rows = []
     for at in range(2):
@@ -180,6 +181,7 @@ def test_what_counts_as_right(reply, answer, right):
     assert is_right(reply, answer) is right
 
 
+@pytest.mark.slow
 def test_verify_finds_swapped_colours_and_skip_export_mends_them(vision_recipe, random_ministral, quantized, tmp_path):
     bundle = shutil.copytree(quantized.path, tmp_path / "bundle")
     with editing(bundle / "processor_config.json") as config:

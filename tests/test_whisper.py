@@ -201,6 +201,7 @@ def test_error_rates_are_for_the_corpus_after_normalizing(tmp_path):
     assert cer == pytest.approx(1 / len("mister smith has 21 catsja schön"), abs=1e-4) and wer < jiwer.wer(wanted, got)
 
 
+@pytest.mark.slow
 def test_a_trace_follows_the_encoder_into_the_decoder(speech_recipe, random_whisper, tmp_path):
     made = olivepress.build(speech_recipe, model=random_whisper, output=tmp_path / "out")
     rows = olivepress.trace(made.path, model=random_whisper, recipe=speech_recipe)
