@@ -1,5 +1,6 @@
 # make llm, make gpt2-cuda, make llm MODEL=HuggingFaceTB/SmolLM2-360M-Instruct MAX_SIZE=230. See `make help`.
 # From another folder, `make -f CHECKOUT/Makefile TARGET` also finds the recipes there.
+# Any Python will do: it only fetches uv, which finds or fetches the one in .python-version.
 PYTHON ?= python3
 quoted = '$(subst ','\'',$(1))'
 CHECKOUT := $(call quoted,$(shell cd "$$(dirname $(call quoted,$(strip $(MAKEFILE_LIST))))" && pwd))
@@ -19,7 +20,7 @@ FLAGS = $(call flag,MODEL,--model) $(call flag,OUTPUT,--output) $(call flag,SAMP
 	$(call flag,MAX_SIZE,--max-size) $(call flag,EFFORT,--effort) $(call flag,MAX_KL,--max-kl)
 unexport MODEL OUTPUT SAMPLES NAME FROM BUNDLE REPO ARCHIVE CSV
 
-.PHONY: help all setup new publish lint test test-slow test-webgpu bench bench-speech $(RECIPES) $(TARGETS) $(RECIPES:=-parity)
+.PHONY: help all setup requirements new publish lint test test-slow test-webgpu bench bench-speech $(RECIPES) $(TARGETS) $(RECIPES:=-parity)
 
 help:
 	@echo "make RECIPE or RECIPE-DEVICE   build a bundle; recipes: $(RECIPES); devices: $(DEVICES)"
@@ -28,20 +29,16 @@ help:
 	@echo "make RECIPE-parity             rank float16 recipes; options: MODEL= SAMPLES= CSV= OVERWRITE=1"
 	@echo "make new NAME= MODEL=          copy a recipe; option: FROM="
 	@echo "make publish BUNDLE= REPO=     or ARCHIVE=; options: PUBLIC=1 DRY_RUN=1"
-	@echo "make test | test-slow | test-webgpu | lint | bench | bench-speech"
+	@echo "make test | test-slow | test-webgpu | lint | bench | bench-speech | requirements"
 
-# timm would pull in torchvision, which it does not need here and which PyTorch's CPU builds cannot always import.
-.venv/ready: requirements.txt pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "olivepress needs Python 3.11 or newer; set PYTHON=")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps timm==1.1.0 --editable .
-	@touch $@
-
-setup: MAKEOVERRIDES =
 setup:
-	@$(MAKE) --silent --no-print-directory -C $(CHECKOUT) --question .venv/ready \
-		|| $(MAKE) --no-print-directory -C $(CHECKOUT) .venv/ready PYTHON=$(call quoted,$(PYTHON))
+	@$(PYTHON) $(CHECKOUT)/tools/install.py
+
+# PyTorch's own CUDA libraries are left out: which of them it needs depends on its build.
+requirements: setup
+	$(BIN)/uv pip compile --quiet --upgrade --python .venv --universal --all-extras --group dev --no-annotate --no-header pyproject.toml > .venv/resolved.txt
+	{ echo "# The tested set, from \`make requirements\`. pyproject.toml has the ranges."; \
+		grep -Ev '^(nvidia-|cuda-|triton=)' .venv/resolved.txt; } > requirements.txt
 
 $(RECIPES): %: %-cpu_and_mobile
 

@@ -1,8 +1,6 @@
 """The same model from other tools."""
 
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -16,9 +14,11 @@ from olivepress.workflow.export import export_decoder
 
 
 def stock_builder(checkpoint: Path, folder: Path, *options: str, precision: str = "int4") -> None:
-    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", str(checkpoint), "-o", str(folder)]
-    command += ["-p", precision, "-e", "cpu", "-c", f"{folder}.cache", "--extra_options", "hf_token=false", *options]
-    subprocess.run(command, check=True)
+    """Through its Python functions: argparse in Python 3.14 rejects the help texts of its command line."""
+    from onnxruntime_genai.models import builder
+
+    arguments = (str(checkpoint), str(checkpoint), str(folder), precision, "cpu", f"{folder}.cache")
+    builder.create_model(*arguments, **builder.parse_extra_options(*arguments, ["hf_token=false", *options]))
 
 
 def plain_int4(checkpoint: Path, folder: Path) -> None:
