@@ -6,12 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import olivepress  # Before the runtimes, so that their telemetry is off.
+from mock_hub import TOKEN, Hub
 
 ROOT = Path(__file__).parents[1]
 
@@ -125,12 +127,40 @@ def random_ministral(tmp_path_factory):
     return save_ministral(tmp_path_factory.mktemp("models") / "ministral")
 
 
+@pytest.fixture
+def hub(tmp_path):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {
+            "HF_ENDPOINT": server.url,
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_DISABLE_XET": "1",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        server.python = lambda *words, token=TOKEN: python(
+            *words, env=os.environ | environment | {"HF_TOKEN": token}, cwd=tmp_path
+        )
+        server.cli = functools.partial(server.python, "-m", "olivepress")
+        yield server
+        server.shutdown()
+
+
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def python(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def with_mount(mount, *arguments, **options):
+    """Python, with a mount that no other process sees."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    command = [*private, "sh", "-c", f'mount {mount} && exec "$@"', "sh", sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def cli(*arguments, **options):

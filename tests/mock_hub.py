@@ -14,18 +14,24 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files, self.private, self.commits, self.blobs, self.bodies, self.cuts_uploads = (
-            None,
-            None,
-            0,
-            {},
-            [],
-            False,
-        )
+        self.files = None
+        self.private = None
+        self.commits = 0
+        self.titles = []
+        self.branches = {}
+        self.blobs = {}
+        self.bodies = []
+        self.requests = []
+        self.cuts_uploads = False
 
     @property
     def sha(self):
         return f"{self.commits:040x}"
+
+
+def sibling(name, content):
+    stored = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 130}
+    return {"rfilename": name, "size": len(content)} | ({"lfs": stored} if ".onnx" in name else {})
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -42,6 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         hub, path, length = self.server, unquote(urlsplit(self.path).path), int(self.headers.get("Content-Length", 0))
+        hub.requests.append(path)
         if path.startswith("/blob/"):
             if hub.cuts_uploads:
                 return self.rfile.read(length) and self.answer(status=400)
@@ -80,9 +87,19 @@ class Handler(BaseHTTPRequestHandler):
             hub.private = json.loads(body)["visibility"] == "private"
             return self.answer({})
         if found := re.search("/resolve/[^/]+/(.*)", path):
+            if found[1] not in hub.files:
+                return self.answer({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=hub.sha)
             return self.answer(
                 content := hub.files[found[1]], ETag=hashlib.sha1(content).hexdigest(), X_Repo_Commit=hub.sha
             )
+        if "/commits/" in path:
+            described = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+            titles = enumerate(["initial commit", *hub.titles])
+            return self.answer([described | {"id": f"{at:040x}", "title": title} for at, title in titles])
+        if path.endswith("/refs"):
+            tips = hub.branches | {"main": hub.sha}
+            branches = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": tip} for name, tip in tips.items()]
+            return self.answer({"branches": branches, "converts": [], "tags": [], "pullRequests": []})
         if "/tree/" in path:
             return self.answer(
                 [
@@ -95,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
                 "id": REPO,
                 "sha": hub.sha,
                 "private": hub.private,
-                "siblings": [{"rfilename": name} for name in hub.files],
+                "siblings": [sibling(name, content) for name, content in hub.files.items()],
             }
         )
 
@@ -110,6 +127,7 @@ class Handler(BaseHTTPRequestHandler):
                     hub.blobs[own["oid"]] if kind == "lfsFile" else base64.b64decode(own["content"])
                 )
         hub.commits += 1
+        hub.titles.append(lines[0]["value"]["summary"])
         return self.answer({"commitUrl": f"{hub.url}/{REPO}/commit/{hub.sha}", "commitOid": hub.sha})
 
     do_GET = do_HEAD = do_POST = do_PUT = serve

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import onnx
@@ -182,8 +183,9 @@ def test_no_path_loses_anything(tree, tmp_path):
     (papers / "thesis.txt").write_text("Years of work")
     (tmp_path / "link").symlink_to(tree)
     (tree / "borrowed.json").symlink_to(other / "config.json")
+    project = save_tree(tmp_path / "project")
     before = snapshot(tmp_path)
-    for output in (tree, tree / "inside", tmp_path, tmp_path / "link", tmp_path / "link/new", other, papers):
+    for output in (tree, tree / "inside", tmp_path, tmp_path / "link", tmp_path / "link/new", other, papers, project):
         with pytest.raises(UsageError):
             olivepress.quantize(tree, output, overwrite=True)
     for graph in (tree / CORE, f"../other/{CORE}"):
@@ -194,12 +196,16 @@ def test_no_path_loses_anything(tree, tmp_path):
 
 def test_overwriting_and_failing(tree, tmp_path):
     olivepress.quantize(tree, out := tmp_path / "out")
-    (out / "stale.bin").touch()
     with pytest.raises(UsageError, match="--overwrite"):
         olivepress.quantize(tree, out)
+    (out / "config.json").write_text("edited")
+    with pytest.raises(UsageError, match=r"config\.json, which was changed"):
+        olivepress.quantize(tree, out, overwrite=True)
+    (out / "config.json").write_text("{}")
+    (tree / "config.json").unlink()
     olivepress.quantize(tree, out, overwrite=True)
     good, weights = snapshot(out), tree / "text_core/old.bin"
-    assert not (out / "stale.bin").exists()
+    assert not (out / "config.json").exists()
     weights.write_bytes(b"\xff" * weights.stat().st_size)
     assert olivepress.quantize(tree, dry_run=True)["quantized"] == 7
     with pytest.raises(OlivepressError, match="infinite or NaN"):
@@ -229,3 +235,44 @@ def test_it_is_an_olive_pass(tree, tmp_path):
     with upstream.swallowed_errors_raised():
         upstream.import_olive().workflows.run(config, package_config=runner.package_config())
     assert sum(node.op_type == "MatMulNBits" for node in io.load(tmp_path / "out/model.onnx").graph.all_nodes()) == 6
+
+
+def test_a_read_only_input_gives_an_output_that_its_owner_can_write(tree, tmp_path):
+    (tree / "config.json").chmod(0o400)
+    olivepress.quantize(tree, tmp_path / "out")
+    assert (tmp_path / "out/config.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("way", ["quantize", "save"])
+def test_external_constants_stay_out_of_the_graph_file(way, tmp_path):
+    def constant(name):
+        return helper.make_node("Constant", [], [name], value=tensor(name, 100, 100))
+
+    def branch(name):
+        return model_of([constant(name)], [], [], [name]).graph
+
+    function = helper.make_function("local", "Table", [], ["t"], [constant("t")], [helper.make_opsetid("", 18)])
+    nodes = [
+        constant("offset"),
+        helper.make_node("MatMul", ["x", "w"], ["product"]),
+        helper.make_node("If", ["flag"], ["chosen"], then_branch=branch("a"), else_branch=branch("bb")),
+        helper.make_node("Table", [], ["table"], domain="local"),
+        helper.make_node("Sum", ["offset", "chosen", "table"], ["sum"]),
+    ]
+    inputs = [matrix_input(100), helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [])]
+    model = model_of(nodes, [tensor("w", 100, 100)], inputs, ["sum", "product"])
+    model.functions.append(function)
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    feeds = {"x": np.eye(100, dtype=np.float32), "flag": np.array(False)}
+    want = ort.InferenceSession(model.SerializeToString()).run(["sum"], feeds)
+    given, out = tmp_path / "in", tmp_path / "out"
+    given.mkdir()
+    onnx.save(model, given / "m.onnx", save_as_external_data=True, convert_attribute=True)
+    if way == "quantize":
+        olivepress.quantize(given, out)
+    else:
+        out.mkdir()
+        io.save(io.load(given / "m.onnx"), out / "m.onnx")
+    shutil.rmtree(given)
+    assert (out / "m.onnx").stat().st_size < 5000
+    np.testing.assert_array_equal(ort.InferenceSession(out / "m.onnx").run(["sum"], feeds), want)

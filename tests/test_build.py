@@ -135,7 +135,7 @@ def test_whatever_affects_the_result_rebuilds(tmp_path, monkeypatch):
 
     first = build()
     assert build() is None
-    (tmp_path / "é out/model.onnx.data").write_bytes(b"damaged")
+    (tmp_path / "é out/model.onnx.data").unlink()
     assert build() == first
     save_checkpoint(folder, seed=1)
     second = build()
@@ -182,7 +182,6 @@ def start(*arguments):
     return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
 
 
-@pytest.mark.slow
 def test_kill_9_at_each_stage(recipe, bundle, tmp_path):
     before, folder = snapshot(bundle), save_checkpoint(tmp_path / "model", seed=7)
     for stage in ("Checking the export", "Measuring", "Comparing logits"):
@@ -216,6 +215,36 @@ def test_nothing_of_the_users_is_replaced(recipe, checkpoint, bundle, tmp_path):
         with pytest.raises(UsageError, match=r"did not make|overlaps|is a file"):
             olivepress.build(recipe, model=model, output=output)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["README.md", "genai_config.json"])
+@pytest.mark.parametrize("max_kl", [None, 0.2], ids=["the same build", "another"])
+def test_an_edited_file_is_not_replaced(name, max_kl, recipe, checkpoint, bundle):
+    (bundle / name).write_bytes((bundle / name).read_bytes() + b"\n")
+    before = snapshot(bundle)
+    with pytest.raises(UsageError, match=f"{name}, which was changed"):
+        olivepress.build(recipe, model=checkpoint(), output=bundle, max_kl=max_kl)
+    assert snapshot(bundle) == before
+
+
+def test_a_moved_model_is_read_where_it_is_now(recipe, tmp_path, monkeypatch):
+    from olivepress.methods.quantize import calibration_text
+
+    olivepress.build(recipe, model=save_checkpoint(tmp_path / "run", seed=11), output=tmp_path / "out")
+    moved = (tmp_path / "run").rename(tmp_path / "run-v1")
+    save_checkpoint(tmp_path / "run", seed=12)
+    write, read = calibration_text.windows_by_model, []
+    monkeypatch.setattr(calibration_text, "windows_by_model", lambda *given: read.append(given[0]) or write(*given))
+    monkeypatch.setattr("olivepress.workflow.passes.export_decoder", None)
+    olivepress.build(copy_recipe(tmp_path / "other", seed=1), model=moved, output=tmp_path / "out")
+    assert read == [moved]
+
+
+def test_a_model_that_is_saved_over_during_the_build_fails_it(tmp_path, monkeypatch):
+    folder = save_checkpoint(tmp_path / "run", seed=13)
+    monkeypatch.setattr("olivepress.workflow.passes.fuse_projections", lambda _: save_checkpoint(folder, seed=14))
+    with pytest.raises(OlivepressError, match="changed during the build"):
+        olivepress.build("llm", model=folder, output=tmp_path / "out", effort="quick")
 
 
 def test_a_stock_olive_pass_can_stand_between_ours(checkpoint, tmp_path):

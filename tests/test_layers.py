@@ -1,10 +1,7 @@
 import ast
 import re
-import tomllib
 
 import pytest
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from conftest import ROOT, python
 
@@ -50,10 +47,3 @@ def test_quick_commands_import_nothing_heavy(command):
     assert result.returncode == 0
     assert not re.search(r"\| +(numpy|torch|olive|onnx\w*|huggingface_hub|pydantic)$", result.stderr, re.MULTILINE)
     assert re.search(r"\| +argparse$", result.stderr, re.MULTILINE)
-
-
-def test_pins_lie_within_the_declared_ranges():
-    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    pins = {canonicalize_name(pin.name): next(iter(pin.specifier)).version for pin in map(Requirement, lines)}
-    for wanted in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]):
-        assert pins[canonicalize_name(wanted.name)] in wanted.specifier

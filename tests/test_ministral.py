@@ -121,7 +121,8 @@ def test_run_sees_files_as_transformers_does(mode, exact, source, tmp_path):
     inputs = source[1].inputs([upright], "What?")
     want = source[0].generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     got = olivepress.run(exact, "What?", [tmp_path / "photo.png"], max_new_tokens=6)
-    assert got == source[1].tokenizer.decode(want, skip_special_tokens=True)
+    # Random weights also write half characters, which a stream leaves out.
+    assert got == source[1].tokenizer.decode(want, skip_special_tokens=True).replace("\ufffd", "")
     ours = ImageInputs(exact, og.Tokenizer(og.Model(str(exact)))).read(tmp_path / "photo.png")
     np.testing.assert_allclose(ours, inputs["pixel_values"][0], atol=1e-5)
 

@@ -1,37 +1,17 @@
 """The real Hub client against a mock Hub, and archives."""
 
 import json
-import os
 import shutil
-import threading
 import zipfile
 
 import pytest
 from huggingface_hub import ModelCard
 
 import olivepress
-from conftest import cli, editing, run_card, snapshot
-from mock_hub import REPO, TOKEN, Hub
+from conftest import editing, run_card, snapshot
+from mock_hub import REPO, TOKEN
 from olivepress import CheckFailed, UsageError
 from olivepress.bundle import card, manifest
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        environment = {
-            "HF_ENDPOINT": server.url,
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_HUB_DISABLE_XET": "1",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        server.cli = lambda *words, token=TOKEN: cli(
-            *words, env=os.environ | environment | {"HF_TOKEN": token}, cwd=tmp_path
-        )
-        yield server
-        server.shutdown()
 
 
 def resealed(bundle, **changes):
@@ -65,11 +45,12 @@ def test_devices_share_a_repository_and_only_stale_files_go(hub, bundle, tmp_pat
     before = dict(hub.files)
     for name in ("extra.txt", "my-samples.txt"):
         (bundle / name).unlink()
-    assert hub.cli("publish", resealed(bundle), "--repo", REPO, "--public").returncode == 0
+    assert hub.cli("publish", resealed(bundle), "--repo", REPO).returncode == 0
     assert (
         set(before) - set(hub.files) == {"cpu_and_mobile/extra.txt"} and hub.files["README.md"] == before["README.md"]
     )
-    assert not hub.private and "is public" in hub.cli("publish", bundle, "--repo", REPO).stderr and hub.commits == 3
+    hub.private = False
+    assert "is public" in hub.cli("publish", bundle, "--repo", REPO).stderr and hub.commits == 3
 
     reply = hub.cli("run", REPO, "--prompt", "Hi", "--max-new-tokens", 4, "--temperature", 0)
     assert reply.returncode == 0, reply.stderr
@@ -126,8 +107,57 @@ def test_the_card_runs_and_keeps_names_as_text(built, tmp_path):
 def test_the_sources_licence_goes_with_the_bundle(recipe, checkpoint, tmp_path):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     (model / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: apache-2.0\r\n---\r\n# Mine")
-    (model / "NOTICE.txt").write_text("A notice.")
+    terms, private = {"NOTICE.txt", "LICENSE-MIT"}, {"license_key.txt", "license_plates_train.csv", "License.key"}
+    for name in terms | private:
+        (model / name).write_text("Some text.")
     built = olivepress.build(recipe, model=model, output=tmp_path / "bundle")
+    assert built.manifest.files.keys() & (terms | private) == terms
+    assert ModelCard.load(built.path / "README.md").data.license == "apache-2.0"
+    shutil.copy(model / "license_key.txt", built.path)
+    with pytest.raises(CheckFailed, match=r"license_key\.txt may be no licence"):
+        olivepress.publish(resealed(built.path), archive=tmp_path / "a.zip")
+
+
+def test_a_private_repository_goes_public_only_if_all_of_it_is_ours(hub, bundle, tmp_path):
+    other = resealed(shutil.copytree(bundle, tmp_path / "other"), device="webgpu")
+    assert hub.cli("publish", other, "--repo", REPO).returncode == 0
+
+    def refusal(*flags):
+        result = hub.cli("publish", bundle, "--repo", REPO, "--public", *flags)
+        assert result.returncode == 2 and hub.private and hub.commits == 1
+        return result.stderr
+
+    hub.files["data/train.csv"] = b"private"
+    assert "data/train.csv" in refusal("--dry-run") and "data/train.csv" in refusal()
+    del hub.files["data/train.csv"]
+    hub.titles.append("Delete the training data")
+    assert "Delete the training data" in refusal()
+    hub.titles.pop()
+    hub.branches["experiments"] = "f" * 40
+    assert "refs/heads/experiments" in refusal()
+    hub.branches.clear()
     assert (
-        "NOTICE.txt" in built.manifest.files and ModelCard.load(built.path / "README.md").data.license == "apache-2.0"
+        "also public  webgpu/model.onnx" in hub.cli("publish", bundle, "--repo", REPO, "--public", "--dry-run").stdout
     )
+    assert hub.private and hub.cli("publish", bundle, "--repo", REPO, "--public").returncode == 0 and not hub.private
+
+
+def test_the_owners_files_stay(hub, bundle):
+    theirs = {"README.md": b"---\nlicense: mit\n---\n", "cpu_and_mobile/model_fp16.onnx": b"mine"}
+    hub.files, hub.private = theirs | {"cpu_and_mobile/model.onnx": b"mine too"}, True
+    assert "model.onnx, which olivepress did not make" in hub.cli("publish", bundle, "--repo", REPO).stderr
+    del hub.files["cpu_and_mobile/model.onnx"]
+    assert hub.cli("publish", bundle, "--repo", REPO).returncode == 0 and theirs.items() <= hub.files.items()
+
+    hub.files["cpu_and_mobile/genai_config.json"] += b" "
+    assert "genai_config.json, which was changed" in hub.cli("publish", bundle, "--repo", REPO).stderr
+    resealed(bundle, source={"model": "acme/another", "revision": "1"})
+    assert "this bundle is acme/another" in hub.cli("publish", bundle, "--repo", REPO).stderr and hub.commits == 1
+
+
+def test_an_archive_that_someone_added_to_is_kept(bundle, tmp_path):
+    olivepress.publish(bundle, archive=tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as zipped:
+        zipped.writestr("notes.txt", "mine")
+    olivepress.publish(bundle, archive=tmp_path / "a.zip")
+    assert zipfile.ZipFile(tmp_path / "a.kept-1.zip").read("notes.txt") == b"mine"

@@ -10,6 +10,7 @@ import torch
 import olivepress
 from conftest import ROOT, copy_recipe
 from olivepress import OlivepressError, UsageError
+from olivepress.basics.files import cache_root, files_in
 from olivepress.graph import io
 from olivepress.graph.feeds import prompt_feeds
 from olivepress.methods import probes, reference
@@ -119,6 +120,9 @@ def test_changed_samples_are_calibrated_on_afresh(recipe, checkpoint, tmp_path):
         made = olivepress.build(recipe, model=checkpoint(), output=tmp_path / "out", samples=path)
         weights.append(made.manifest.files["model.onnx.data"])
     assert weights[0] != weights[1]
+    tokens = np.array(reference.encode(reference.load_tokenizer(checkpoint()), text)[20:40]).tobytes()
+    for cached in files_in(cache_root()).values():
+        assert not any(excerpt in cached.read_bytes() for excerpt in (b"secret-marker", tokens)), cached
     assert not any(
         b"secret-marker" in file.read_bytes() or b"my samples" in file.read_bytes() for file in made.path.iterdir()
     )

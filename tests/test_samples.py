@@ -3,6 +3,7 @@ import pytest
 from olivepress import OlivepressError
 from olivepress.basics import samples
 from olivepress.basics.samples import read_samples
+from olivepress.methods.reference import cut_samples
 
 CLEAN = '{"text": "Grüße\u2028x"}\n{"messages": [{"role": "user", "content": "Hi"}]}\n'
 
@@ -40,6 +41,9 @@ def test_plain_text_is_one_sample(tmp_path):
         ('{"text": 3}', "a string"),
         ('{"messages": [{"role": "user"}]}', '"content"'),
         ('{"text": "a", "messages": [{"role": "user", "content": "b"}]}', "either"),
+        pytest.param('{"text":' + "[" * 200_000 + "]" * 200_000 + "}", "line 1: .*nested", id="too deep to parse"),
+        pytest.param('{"text":' + "[" * 200 + "]" * 200 + "}", "line 1: .*nested", id="too deep to use"),
+        ('{"text": "\\ud83d\\ude00"}\n{"text": "cut \\ud83d"}', "line 2: .*half a character"),
         ("[1]", "expected a JSON object"),
         (" \n", "no samples"),
         (CLEAN.encode("utf-16"), "UTF-8"),
@@ -56,3 +60,10 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(samples.MAX_BYTES + 1)
     with pytest.raises(OlivepressError, match="larger than 200 MB"):
         read_samples(tmp_path / "big.txt")
+
+
+def test_a_long_chat_is_cut_before_it_is_tokenized():
+    short = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    long, many = [{"role": role, "content": "word " * 10**6} for role in ("system", "user")], short[1:] * 10**5
+    kept, *cut = cut_samples([short, long, many], 100)
+    assert kept == short and all(len(str(chat)) < 5000 and chat[-1]["role"] == "user" for chat in cut)

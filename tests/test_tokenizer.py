@@ -1,4 +1,5 @@
 import shutil
+from unittest import mock
 
 import onnxruntime_genai as og
 import pytest
@@ -50,3 +51,16 @@ def test_sentencepiece_chats_need_our_files_and_nothing_else(exported, tmp_path)
     ours = loaded(exported, tmp_path / "ours", lambda folder: tokenizer.save(source, folder))
     stock = loaded(exported, tmp_path / "stock", source.save_pretrained)
     assert ours.tokenizer.encode(text).tolist() == want != stock.tokenizer.encode(text).tolist()
+
+
+def test_a_template_saved_on_windows_gives_the_same_ids(exported, tmp_path):
+    source = SOURCES["llama"](tmp_path)
+    save = source.save_pretrained
+
+    def save_as_on_windows(folder):
+        save(folder)
+        (folder / tokenizer.TEMPLATE).write_text(CHAT_TEMPLATE, newline="\r\n")
+
+    with mock.patch.object(source, "save_pretrained", save_as_on_windows):
+        model = loaded(exported, tmp_path / "ours", lambda folder: tokenizer.save(source, folder))
+    assert "\n" in CHAT_TEMPLATE and token_check(model, source).passed

@@ -48,7 +48,7 @@ def save_tokenizer(folder, sizes=TINY):
 
 
 def save_qwen(folder):
-    torch.manual_seed(0)
+    torch.manual_seed(2)
     randomize(transformers.Qwen3ASRForConditionalGeneration(qwen_config())).save_pretrained(folder)
     save_tokenizer(folder)
     settings = {"feature_extractor": transformers.Qwen3ASRFeatureExtractor().to_dict()}

@@ -18,6 +18,10 @@ class CheckFailed(OlivepressError):
     """A bundle or an export does not match its source."""
 
 
+class DiskFull(OlivepressError):
+    """Names the disk, so nothing further out blames another."""
+
+
 def nearest(name: str, valid: Iterable[str]) -> str:
     """A hint for a misspelt name."""
     choices = sorted(valid)

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from olivepress.basics import fp8, qwen_layout
-from olivepress.basics.files import cache_root, copy_plain, key_of, read_json, remembered_digest, writing_to
-from olivepress.basics.staging import exclusive, recover, staged
+from olivepress.basics import cache, fp8, qwen_layout
+from olivepress.basics.files import copy_plain, key_of, read_json, remembered_digest
+from olivepress.basics.source import safetensors_files
+
+# Not all of its text files: a training run may have left its data there.
+_SETTINGS = ("*config.json", "*token*.json", "chat_template.*", "merges.txt", "tekken.json", "vocab.*")
 
 
 def readable(checkpoint: Path) -> Path:
@@ -15,16 +18,12 @@ def readable(checkpoint: Path) -> Path:
         write = qwen_layout.write
     else:
         return checkpoint
-    shards = sorted(checkpoint.glob("model*.safetensors"))
-    settings = [path for path in sorted(checkpoint.iterdir()) if path.suffix in (".json", ".jinja", ".txt")]
-    folder = cache_root() / "work" / f"checkpoint-{key_of(list(map(remembered_digest, shards + settings)))}"
-    with exclusive(folder), writing_to(folder):
-        recover(folder)
-        if not folder.exists():
-            with staged(folder) as stage:
-                for path in settings:
-                    if not path.name.endswith(".index.json"):
-                        copy_plain(path, stage / path.name)
-                write(shards, stage)
-        folder.touch()
-    return folder
+    shards = safetensors_files(checkpoint)
+    settings = sorted({path for pattern in _SETTINGS for path in checkpoint.glob(pattern) if path.is_file()})
+
+    def convert(folder: Path) -> None:
+        for path in settings:
+            copy_plain(path, folder / path.name)
+        write(shards, folder)
+
+    return cache.made_once("checkpoint", key_of(list(map(remembered_digest, shards + settings))), convert)

@@ -1,13 +1,11 @@
 """Check options against a pydantic model, and say what is wrong in one sentence."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from olivepress.basics.errors import UsageError, nearest
 
-T = TypeVar("T")
 
-
-def validated(model: type[T], given: dict[str, Any], where: str = "") -> T:
+def validated[T](model: type[T], given: dict[str, Any], where: str = "") -> T:
     import pydantic
 
     try:

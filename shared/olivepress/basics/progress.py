@@ -1,18 +1,18 @@
 """Progress on standard error, with everything that libraries print sent to a log file."""
 
 import contextlib
+import io
 import os
 import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.basics.files import cache_root, raise_if_disk_is_full
 
-T = TypeVar("T")
 _BAR = "{desc}: {percentage:3.0f}% [{elapsed}, {remaining} left]"
 _SECONDS_BETWEEN_LINES = 15
 _consoles: list[TextIO] = []
@@ -26,7 +26,7 @@ def say(message: str) -> None:
     print(message, file=_console(), flush=True)
 
 
-def track(items: Sequence[T], title: str) -> Iterator[T]:
+def track[T](items: Sequence[T], title: str) -> Iterator[T]:
     """Iterate with the time left on show: a live line on a terminal, an occasional line elsewhere."""
     from tqdm import tqdm
 
@@ -59,9 +59,10 @@ def _noise_to(log: Path) -> Iterator[None]:
             stack.callback(os.close, saved)
             stack.callback(os.dup2, saved, descriptor)
             os.dup2(sink.fileno(), descriptor)
-        # Loggers keep the stream they first saw, so these two must outlive the block.
-        stack.enter_context(contextlib.redirect_stdout(open(1, "w", 1, "utf-8", closefd=False)))  # noqa: SIM115
-        stack.enter_context(contextlib.redirect_stderr(open(2, "w", 1, "utf-8", closefd=False)))  # noqa: SIM115
+        # Loggers keep the stream they first saw, so these must outlive the block. A buffer would outlive a full disk.
+        for descriptor, redirect in ((1, contextlib.redirect_stdout), (2, contextlib.redirect_stderr)):
+            raw = io.FileIO(descriptor, "w", closefd=False)
+            stack.enter_context(redirect(io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)))
         _consoles.append(console)
         stack.callback(_consoles.pop)
         yield
@@ -70,7 +71,7 @@ def _noise_to(log: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def logged(name: str) -> Iterator[None]:
     """Send library output to a log in the cache, and turn any failure into one message."""
-    log = cache_root() / "logs" / f"{name}.log"
+    log = cache_root() / "logs" / f"olivepress-{name}.log"
     try:
         with _noise_to(log):
             try:
@@ -79,8 +80,8 @@ def logged(name: str) -> Iterator[None]:
                 with contextlib.suppress(OSError):
                     traceback.print_exc()
                 raise
-    except OlivepressError:
-        raise
     except Exception as error:
         raise_if_disk_is_full(error, log.parent)
+        if isinstance(error, OlivepressError):
+            raise
         raise OlivepressError(f"{type(error).__name__}: {first_line(error)}\nThe full log is {log}") from error

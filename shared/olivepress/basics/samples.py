@@ -1,18 +1,18 @@
 """Users' sample files: plain text, or JSON Lines of texts and chats."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from olivepress.basics.errors import OlivepressError, UsageError
-from olivepress.basics.files import files_in, read_text
+from olivepress.basics.files import files_in, parse_json, read_text, require_whole_characters
 
 Messages = list[dict[str, str]]
 Sample = str | Messages
-T = TypeVar("T")
 MAX_BYTES = 200_000_000
+CHARACTERS_PER_TOKEN = 64
+"""More than any ordinary text has, so a longer text cannot fit and need not be tokenized to know it."""
 
 
 def read_samples(path: Path) -> list[Sample]:
@@ -35,12 +35,12 @@ def read_sample_text(path: Path) -> str:
     return text
 
 
-def parse_lines(path: Path, text: str, parse: Callable[[Any], T]) -> list[T]:
+def parse_lines[T](path: Path, text: str, parse: Callable[[Any], T]) -> list[T]:
     """`parse` raises ValueError for a row that it cannot use."""
     samples = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
-            samples += [parse(json.loads(line))] if line.strip() else []
+            samples += [parse(parse_json(line))] if line.strip() else []
         except json.JSONDecodeError as error:
             raise OlivepressError(f"{path}, line {number}: not one JSON object per line ({error.msg}).") from None
         except ValueError as error:
@@ -54,12 +54,6 @@ def file_beside(folder: Path, name: str, kind: str) -> Path:
     if not path.is_file():
         raise ValueError(f"there is no {kind} file {path}.")
     return path
-
-
-def write_rows(path: Path, rows: Sequence[Any]) -> None:
-    """Dataclasses as JSON Lines."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(f"{json.dumps(asdict(row), default=str)}\n" for row in rows), encoding="utf-8")
 
 
 def fields_of(row: Any) -> dict[str, Any]:
@@ -84,3 +78,13 @@ def _parse(row: Any) -> Sample:
 def visible_files(folder: Path) -> list[Path]:
     """macOS leaves a hidden ._ twin beside each file that it copies to another kind of disk."""
     return [file for name, file in files_in(folder.absolute()).items() if "/." not in f"/{name}"]
+
+
+def require_prompt(text: str, most_tokens: int) -> None:
+    """Before it is tokenized, which takes 200 bytes of memory for each character."""
+    if len(text) > CHARACTERS_PER_TOKEN * most_tokens:
+        raise UsageError(f"The prompt has {len(text)} characters, and the model takes {most_tokens} tokens.")
+    try:
+        require_whole_characters(text)
+    except ValueError as error:
+        raise UsageError(f"The prompt is not UTF-8 text: {error}") from None

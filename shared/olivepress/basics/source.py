@@ -1,25 +1,22 @@
 """The checkpoint that a bundle is made from: find it, pin its version, fetch it."""
 
-import fnmatch
+import glob
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from olivepress.basics import licences
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
-from olivepress.basics.files import key_of, read_json, remembered_digest
+from olivepress.basics.files import key_of, read_json, remembered_digest, writing_to
+from olivepress.basics.hub_ids import PREFIX, hub_id
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
 GIVEN_GRAPH = "source.onnx"
 """Stands for the weights where the user gave an ONNX file or a PyTorch module."""
-_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"], [f"{GIVEN_GRAPH}*"])
-_TERMS = [
-    "README.md",
-    *(
-        f"{spell(name)}*"
-        for name in ("license", "licence", "notice", "copying", "use_policy")
-        for spell in (str.upper, str.title, str.lower)
-    ),
-]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# The Hub still serves these under the ids that they had before every model had an owner.
+_OWNERLESS = re.compile(r"(distil)?gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)")
 _SECONDS_TO_ANSWER = 10
 
 
@@ -40,10 +37,14 @@ class Source:
         return folder
 
     def fetch(self) -> Path:
-        for patterns in _WEIGHTS:
-            folder = self.folder or self._download(_DESCRIPTIONS + patterns)
-            weights = [path for pattern in patterns for path in folder.glob(pattern)]
-            if weights:
+        """Of the weight files, only those that transformers would load."""
+        if self.folder and (self.folder / GIVEN_GRAPH).is_file():
+            return self.folder
+        for name in _WEIGHTS:
+            folder = self.folder or self._download([*_DESCRIPTIONS, name])
+            if weights := _named_weights(folder, name):
+                if not self.folder and weights != [folder / name]:
+                    self._download([glob.escape(shard.name) for shard in weights])
                 _check_weights(weights)
                 return folder
         raise OlivepressError(f"{self.folder or self.name} has no model.safetensors or pytorch_model.bin.")
@@ -51,17 +52,32 @@ class Source:
     def _download(self, patterns: list[str]) -> Path:
         import huggingface_hub as hub
 
+        wanted = [*patterns, "README.md", *licences.DOWNLOAD_PATTERNS]
         try:
-            folder = hub.snapshot_download(
-                self.name, revision=self.revision, allow_patterns=patterns + _TERMS, ignore_patterns="*/*"
-            )
+            with writing_to(Path(hub.constants.HF_HUB_CACHE)):
+                folder = hub.snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=wanted, ignore_patterns="*/*"
+                )
         except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
             raise explain(self.name, error) from error
         return Path(folder)
 
 
-def is_licence_file(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _TERMS[1:])
+def _named_weights(folder: Path, name: str) -> list[Path]:
+    """The file of this name, or else the shards that its index lists."""
+    index = folder / f"{name}.index.json"
+    if (folder / name).is_file():
+        return [folder / name]
+    shards = read_json(index).get("weight_map", {}).values() if index.is_file() else ()
+    return sorted({folder / Path(shard).name for shard in shards})
+
+
+def weight_files(checkpoint: Path) -> list[Path]:
+    return next(filter(None, (_named_weights(checkpoint, name) for name in _WEIGHTS)), [])
+
+
+def safetensors_files(checkpoint: Path) -> list[Path]:
+    return _named_weights(checkpoint, _WEIGHTS[0])
 
 
 def find_source(model: str, revision: str | None = None) -> Source:
@@ -69,17 +85,18 @@ def find_source(model: str, revision: str | None = None) -> Source:
     if (folder / "config.json").is_file():
         if revision:
             raise UsageError(f"A revision has no effect on the local folder {model}.")
-        patterns = _DESCRIPTIONS + _TERMS + [pattern for kind in _WEIGHTS for pattern in kind]
-        paths = [
-            path
-            for path in sorted(folder.iterdir())
-            if path.is_file() and any(fnmatch.fnmatch(path.name, p) for p in patterns)
-        ]
-        digest = key_of([(path.name, remembered_digest(path)) for path in paths])
-        return Source(Path(os.path.abspath(folder)).name, f"local-{digest}", folder.resolve())
-    if folder.is_absolute() or model.startswith(".") or model.count("/") > 1 or ("/" in model and folder.exists()):
-        raise UsageError(f"{model} is not a folder with a config.json.")
-    return Source(*_pin(model, revision))
+        return Source(Path(os.path.abspath(folder)).name, local_revision(folder), folder.resolve())
+    name = model if _OWNERLESS.fullmatch(model) else hub_id(model)
+    if name is None or name.count("/") > 1:
+        hint = "" if folder.exists() else f" For a model on the Hub, write {PREFIX}OWNER/NAME."
+        raise UsageError(f"{model} is not a folder with a config.json.{hint}")
+    return Source(*_pin(name, revision))
+
+
+def local_revision(folder: Path) -> str:
+    paths = {path for pattern in (*_DESCRIPTIONS, "README.md", f"{GIVEN_GRAPH}*") for path in folder.glob(pattern)}
+    paths |= {*weight_files(folder), *(path for path in folder.iterdir() if licences.is_licence_file(path.name))}
+    return f"local-{key_of([(path.name, remembered_digest(path)) for path in sorted(paths) if path.is_file()])}"
 
 
 def _pin(name: str, revision: str | None) -> tuple[str, str]:
@@ -112,6 +129,8 @@ def _check_weights(paths: list[Path]) -> None:
     import safetensors
 
     for path in paths:
+        if not path.is_file():
+            raise OlivepressError(f"{path} is missing, and the checkpoint's index lists it.")
         refuse_lfs_pointer(path)
         if path.suffix == ".safetensors":
             try:

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from olivepress.basics.source import is_licence_file
+from olivepress.basics.licences import is_licence_file
 from olivepress.bundle import genai_config, plain
 from olivepress.bundle.manifest import Manifest
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from olivepress.basics.files import copy_plain, read_json, write_json
-from olivepress.basics.source import is_licence_file
+from olivepress.basics.licences import is_licence_file
 from olivepress.bundle import plain, tokenizer
 
 FOUNDRY = "inference_model.json"

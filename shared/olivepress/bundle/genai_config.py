@@ -98,7 +98,7 @@ def set_sampling(config: Config, generation_config: Config) -> None:
         config["search"][key] = default if generation_config.get(key) is None else generation_config[key]
 
 
-def fit_decoder(config: Config, graph: "ir.Graph", device: Device, max_length: int | None) -> None:
+def fit_decoder(config: Config, graph: ir.Graph, device: Device, max_length: int | None) -> None:
     cache_type = graph.outputs[-1].dtype
     assert cache_type is not None
     sync_inputs(config["model"]["decoder"], graph)
@@ -106,7 +106,7 @@ def fit_decoder(config: Config, graph: "ir.Graph", device: Device, max_length: i
     set_max_length(config, int(cache_type.itemsize), max_length)
 
 
-def sync_inputs(section: Config, graph: "ir.Graph") -> None:
+def sync_inputs(section: Config, graph: ir.Graph) -> None:
     """List exactly the inputs that the graph has: GenAI feeds whatever is listed and nothing else."""
     real = {re.sub(r"\.\d+\.", ".%d.", value.name or "") for value in graph.inputs if not value.is_initializer()}
     known = {name: name for name in _PLAIN_INPUTS} | section["inputs"]

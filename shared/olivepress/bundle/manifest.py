@@ -10,7 +10,6 @@ from olivepress.basics.files import file_digest, files_in, read_json, write_json
 
 FILE = "olivepress.json"
 FORMAT_VERSION = 1
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 @dataclass
@@ -61,6 +60,8 @@ def changed_files(bundle: Path, manifest: Manifest) -> list[str]:
     ]
 
 
-def foreign_files(bundle: Path, manifest: Manifest | None) -> list[str]:
-    ours = {FILE, *manifest.files} if manifest else set()
-    return [name for name, path in files_in(bundle).items() if name not in ours and path.name not in _DESKTOP_LITTER]
+def record_of(folder: Path) -> dict[str, str]:
+    """The digest of each file that the manifest in this folder shows to be ours, the manifest included."""
+    if (manifest := read(folder)) is None:
+        return {}
+    return {name: entry["sha256"] for name, entry in manifest.files.items()} | {FILE: file_digest(folder / FILE)}

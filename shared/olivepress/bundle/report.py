@@ -13,7 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
-from olivepress.basics.files import replace_file
+from olivepress.basics.files import write_text
+from olivepress.basics.ownership import output_file, write_output
 from olivepress.bundle import contents
 from olivepress.bundle.manifest import Manifest
 
@@ -36,7 +37,7 @@ def write(bundle: Path, made: Manifest) -> None:
             :_TENSORS_SHOWN
         ],
     )
-    (bundle / FILE).write_text(page, encoding="utf-8")
+    write_text(bundle / FILE, page)
 
 
 def render(page: str, **values: Any) -> str:
@@ -54,7 +55,7 @@ def write_search(path: Path, made: dict[str, Any]) -> Path:
             names, metric = ("quantized", "final", "fp32"), made["primary_metric"]
             _scatter(axes, [(made[own]["megabytes"], made[own]["metrics"][metric], own) for own in names], metric)
 
-    replace_file(path, render("search", made=made, plot=Markup(svg(draw))))
+    write_output(path, render("search", made=made, plot=Markup(svg(draw))))
     return path
 
 
@@ -67,7 +68,7 @@ def write_parity(path: Path, made: dict[str, Any]) -> None:
         if key == "kl":
             axes.set_yscale("symlog", linthresh=1e-7)
 
-    replace_file(path, render("parity", made=made, plot=Markup(svg(draw, 4))))
+    write_output(path, render("parity", made=made, plot=Markup(svg(draw, 4))))
 
 
 def _scatter(axes: Axes, points: list[tuple[float, float, Any]], measure: str) -> None:
@@ -127,5 +128,5 @@ def write_trace(path: Path, rows: list[dict[str, Any]]) -> None:
     )
     axes.set(xlabel="layer, from first to last: alone as bars, accumulated as a line", ylabel="signal to noise, in dB")
     axes.set_title(textwrap.fill(f"Worst alone: {worst}", 130), loc="left", fontsize=9, parse_math=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    with output_file(path) as new:
+        figure.savefig(new)

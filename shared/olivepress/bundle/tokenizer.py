@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from olivepress.basics.files import read_json, write_json
+from olivepress.basics.files import read_json, read_text, write_json, write_text
 
 MODEL, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 FILES = (MODEL, CONFIG, TEMPLATE)
@@ -15,6 +15,9 @@ MARIAN_FILES = ("source.spm", "target.spm", "vocab.json", "target_vocab.json")
 
 def save(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
+    if (folder / TEMPLATE).exists():
+        # On Windows, transformers writes CRLF. Python's Jinja reads that as LF, and GenAI's keeps it.
+        write_text(folder / TEMPLATE, read_text(folder / TEMPLATE))
     ids = tokenizer("a").input_ids
     # Left unsaid, GenAI guesses these from the class name.
     added = {"add_bos_token": ids[0] == tokenizer.bos_token_id, "add_eos_token": ids[-1] == tokenizer.eos_token_id}

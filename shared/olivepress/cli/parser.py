@@ -95,7 +95,7 @@ def parser() -> argparse.ArgumentParser:
     add("--exclude-pattern", dest="exclude_patterns", action="append", metavar="TEXT", help="part of a node's name")
     add("--exclude-node", dest="exclude_nodes", action="append", metavar="NAME")
     add("--include-node", dest="include_nodes", action="append", metavar="NAME", help="quantize only these")
-    add("--overwrite", action="store_true", help="replace an earlier output")
+    add("--overwrite", action="store_true", help="replace an earlier output of this command")
     add("--dry-run", action="store_true", help="only print the plan")
     add("--check", action="store_true", help="load the result in ONNX Runtime before it appears")
 

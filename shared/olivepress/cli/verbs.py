@@ -265,6 +265,7 @@ def publish(as_json: bool, **options: Any) -> None:
     print(
         *(f"{size:>14,}  {name}" for name, size in done["files"].items()),
         *(f"{'removed':>14}  {name}" for name in done["removed"]),
+        *(f"{'also public':>14}  {name}" for name in done["exposed"]),
         sep="\n",
     )
     access = " (public)" if done["public"] else " (private)" * ("repo" in options)

@@ -25,7 +25,7 @@ def bench(
         raise UsageError("Text, speech and image bundles have no speed in common. Time them apart.")
     with logged("bench"):
         models = [open_bundle(path, provider, threads) for path in paths]
-        timers = list(map(_timer, paths, models))
+        timers = list(map(_timer, paths, models, strict=False))
         rates = [[timer() for timer in timers] for _ in track(range(rounds), "Timing")]
         return [
             {

@@ -1,18 +1,29 @@
 """Build a bundle, prove it, and only then put it in place."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from olivepress.basics import memory
+from olivepress.basics import cache, memory, ownership, staging
 from olivepress.basics.checks import Check, require
-from olivepress.basics.devices import Device, device_named
-from olivepress.basics.errors import UsageError
-from olivepress.basics.files import cache_root, file_digest, key_of, overlap, read_json, remembered_digest, writing_to
+from olivepress.basics.devices import CUDA, Device, device_named
+from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.basics.files import (
+    cache_root,
+    file_digest,
+    files_in,
+    key_of,
+    overlap,
+    read_json,
+    remembered_digest,
+    write_text,
+    writing_to,
+)
 from olivepress.basics.layouts import readable
 from olivepress.basics.progress import logged, say
-from olivepress.basics.source import Source
-from olivepress.basics.staging import exclusive, recover, staged
+from olivepress.basics.source import Source, local_revision
 from olivepress.basics.toolchain import package_versions, toolchain_key
 from olivepress.bundle import manifest
 from olivepress.bundle.manifest import Manifest
@@ -78,18 +89,17 @@ def build(
         build_key = key_of(
             cache_key, source.name, folder.name, [own.content for own in plan.configs], max_kl, digests, skip_export
         )
-        with exclusive(bundle):
-            recover(bundle)
+        with staging.claim(bundle) as destination:
             existing = _replaceable(bundle)
             if skip_export:
                 _require_reusable(bundle, existing, target)
                 max_kl = given_kl or (existing.max_kl if existing else max_kl)
-            elif existing and existing.build_key == build_key and not manifest.changed_files(bundle, existing):
+            elif existing and existing.build_key == build_key and existing.files.keys() <= files_in(bundle).keys():
                 return Built(bundle, existing, was_up_to_date=True)
             request = _Request(
                 folder, target, plan, source, max_kl, cache_key, build_key, existing if skip_export else None
             )
-            return Built(bundle, _make(request, bundle), was_up_to_date=False)
+            return Built(bundle, _make(request, destination), was_up_to_date=False)
 
 
 def _validate(plan: Plan) -> None:
@@ -122,29 +132,32 @@ def _require_reusable(bundle: Path, existing: Manifest | None, device: Device) -
     if existing.device != device.name:
         raise UsageError(f"The graphs in {bundle} are for {existing.device}, not {device.name}.")
     if changed := [name for name in manifest.changed_files(bundle, existing) if ".onnx" in name]:
-        raise UsageError(f"{bundle / changed[0]} has changed since the build. Build without --skip-export.")
+        raise UsageError(f"{bundle / changed[0]} is missing. Build without --skip-export.")
 
 
 def _refuse_overlap(bundle: Path, inputs: list[Path | None]) -> None:
     for path in inputs:
         if path is not None and overlap(bundle, path):
             raise UsageError(f"The output {bundle} overlaps {path}, which the build reads. Choose another --output.")
-    if Path.cwd().is_relative_to(bundle):
-        raise UsageError(f"The output {bundle} is replaced whole, so it cannot be the working directory.")
 
 
 def _replaceable(bundle: Path) -> Manifest | None:
-    if bundle.exists() and not bundle.is_dir():
-        raise UsageError(f"The output {bundle} is a file, not a folder.")
-    existing = manifest.read(bundle)
-    if foreign := manifest.foreign_files(bundle, existing):
-        raise UsageError(
-            f"{bundle} holds {foreign[0]}, which olivepress did not make. Move it, or choose another --output."
+    ownership.require_replaceable(bundle, manifest.record_of(bundle), "--output")
+    return manifest.read(bundle)
+
+
+def _say_if_gpu_goes_unused(device: Device) -> None:
+    if device is CUDA and shutil.which("nvidia-smi") and "onnxruntime-genai-cuda" not in package_versions():
+        say(
+            "No check will run on CUDA. For that: pip uninstall onnxruntime onnxruntime-genai && "
+            'pip install "onnxruntime-gpu[cuda,cudnn]" onnxruntime-genai-cuda'
+            + (", with NVIDIA's CUDA Toolkit" if os.name == "nt" else "")
         )
-    return existing
 
 
-def _make(request: _Request, bundle: Path) -> Manifest:
+def _make(request: _Request, destination: staging.Destination) -> Manifest:
+    bundle = destination.folder
+    _say_if_gpu_goes_unused(request.device)
     say(f"Building {request.source.name} for {request.device.name}")
     # These take seconds to import, which a build that is up to date should not pay.
     from olivepress.bundle import card, report
@@ -158,7 +171,7 @@ def _make(request: _Request, bundle: Path) -> Manifest:
         say("Fetching the weights")
     checkpoint = readable(request.source.fetch())
 
-    with staged(bundle) as stage:
+    with destination.staged() as stage:
         if request.reused:
             with writing_to(bundle):
                 tasks.reconfigure(plan, request.device, bundle, checkpoint, stage)
@@ -169,8 +182,10 @@ def _make(request: _Request, bundle: Path) -> Manifest:
             checks = [Check(**check) for step in notes.values() for check in step.pop("checks", [])]
         verdict = tasks.VERIFIERS[plan.task](stage, checkpoint, request.max_kl)
         checks += [*verdict.checks, *_size_checks(plan, verdict.figures)]
+        _require_same_source(request)
         require(checks, "The new bundle was discarded, because it")
-        terms = _finish(request, stage, verdict.figures)
+        with writing_to(bundle):
+            terms = _finish(request, stage, verdict.figures)
         made = Manifest(
             source={"model": request.source.name, "revision": request.source.revision, **terms},
             recipe=request.recipe.name,
@@ -185,11 +200,20 @@ def _make(request: _Request, bundle: Path) -> Manifest:
         )
         with writing_to(bundle):
             report.write(stage, made)
-            (stage / card.FILE).write_text(card.render(stage, {"": made}), encoding="utf-8")
+            write_text(stage / card.FILE, card.render(stage, {"": made}))
             manifest.write(stage, made)
         # The user may have put something into the old bundle during the build.
         _replaceable(bundle)
     return made
+
+
+def _require_same_source(request: _Request) -> None:
+    """A training run may save over the checkpoint during the build. What was cached from it is then unsound too."""
+    folder = request.source.folder
+    if folder is not None and folder.is_dir() and local_revision(folder) != request.source.revision:
+        with cache.entry("build", request.cache_key) as work:
+            cache.remove(work)
+        raise OlivepressError(f"{folder} changed during the build. Build it again.")
 
 
 def _finish(request: _Request, stage: Path, figures: dict[str, Any]) -> dict[str, str]:

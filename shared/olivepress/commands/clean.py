@@ -1,11 +1,8 @@
 """Empty the cache."""
 
-from olivepress.basics.files import files_in
+from olivepress.basics import cache
 
 
 def clean() -> float:
-    """Delete cached exports and statistics, except those of a running build. Returns the MB freed."""
-    from olivepress.workflow import runner
-
-    sizes = {work: sum(path.stat().st_size for path in files_in(work).values()) for work in runner.work_folders()}
-    return sum(size for work, size in sizes.items() if runner.remove_if_idle(work)) / 1e6
+    """Delete cached exports and statistics, except those that a running command uses. Returns the MB freed."""
+    return cache.remove_unused(days=0) / 1e6

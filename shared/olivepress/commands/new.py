@@ -5,16 +5,18 @@ import re
 import shutil
 from pathlib import Path
 
+from olivepress.basics import ownership, staging
 from olivepress.basics.errors import OlivepressError, UsageError
-from olivepress.basics.files import read_json, read_text
+from olivepress.basics.files import read_json, read_text, write_json
 from olivepress.basics.progress import logged
-from olivepress.basics.staging import exclusive, recover, staged
 from olivepress.recipes import DRIVER, load_recipe, recipe_for, recipe_paths
 from olivepress.workflow.given_models import source_of
 from olivepress.workflow.plan import read_plan
 
 # These end a Make target, or are one.
-_RESERVED = r"(.*-)?(cpu_and_mobile|cpu|cuda|gpu|webgpu|parity)|all|help|setup|lint|new|publish|(test|bench)(-.*)?"
+_RESERVED = (
+    r"(.*-)?(cpu_and_mobile|cpu|cuda|gpu|webgpu|parity)|all|help|setup|requirements|lint|new|publish|(test|bench)(-.*)?"
+)
 
 
 def new(name: str, model: str | Path, from_recipe: str | Path | None = None) -> Path:
@@ -44,13 +46,11 @@ def new(name: str, model: str | Path, from_recipe: str | Path | None = None) -> 
             raise UsageError(
                 f"{'No recipe fits' if from_recipe is None else f'{original.name} does not fit'}: {error}"
             ) from error
-        with exclusive(folder):
-            recover(folder)
-            with staged(folder) as stage:
-                shutil.copytree(
-                    original.path, stage, ignore=shutil.ignore_patterns("__pycache__", "bundles"), dirs_exist_ok=True
-                )
-                _retarget(stage, name, original.name, str(source.folder or source.name), source.name)
+        with staging.claim(folder.absolute()) as destination, destination.staged() as stage:
+            ignored = shutil.ignore_patterns("__pycache__", "bundles")
+            shutil.copytree(original.path, stage, ignore=ignored, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            _retarget(stage, name, original.name, str(source.folder or source.name), source.name)
+            ownership.require_replaceable(folder.absolute(), {}, "name")
     return folder
 
 
@@ -65,7 +65,7 @@ def _retarget(folder: Path, name: str, original: str, model: str, shown: str) ->
                 "type": "ONNXModel" if model.lower().endswith(".onnx") else "HfModel",
                 "model_path": model,
             }
-            path.write_text(f"{json.dumps(content, indent=2, ensure_ascii=False)}\n", encoding="utf-8")
+            write_json(path, content)
     driver = re.sub(
         r'summary="[^"\\]*"', lambda _: f"summary={json.dumps(shown, ensure_ascii=False)}", read_text(folder / DRIVER)
     )

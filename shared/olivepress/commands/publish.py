@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import logged, say
 
 
@@ -15,7 +15,7 @@ def publish(
     public: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Returns the `files` that go with their sizes, those `removed`, and where they went."""
+    """Returns the `target`, the `files` that go with their sizes, those `removed`, and those `exposed` by `public`."""
     from olivepress.publishing import archive as archives
     from olivepress.publishing import shipment
 
@@ -28,31 +28,27 @@ def publish(
         if archive is not None:
             archives.require_target(Path(archive).expanduser(), folder)
         made, files = shipment.prepare(folder)
-        removed, target = list[str](), str(repo or archive)
+        done: dict[str, Any] = {"target": str(repo or archive), "removed": [], "exposed": []}
         if repo is not None:
-            files, removed, target = _to_hub(folder, made, files, repo, public, dry_run)
+            files, done = _to_hub(folder, made, files, repo, public, dry_run)
         elif not dry_run:
-            archives.write(files, Path(target).expanduser())
+            archives.write(files, Path(done["target"]).expanduser())
     sizes = {name: archives.size_of(content) for name, content in files.items()}
-    return {"target": target, "dry_run": dry_run, "public": public, "files": sizes, "removed": removed}
+    return done | {"dry_run": dry_run, "public": public, "files": sizes}
 
 
-def _to_hub(bundle: Path, made: Any, files: Any, repo: str, public: bool, dry_run: bool) -> tuple[Any, list[str], str]:
+def _to_hub(bundle: Path, made: Any, files: Any, repo: str, public: bool, dry_run: bool) -> tuple[Any, dict[str, Any]]:
     from olivepress.publishing import hub
 
     try:
-        remote = hub.look(repo)
-    except Exception as error:  # Each HTTP library has its own errors for a network that is down.
-        if not dry_run or isinstance(error, OlivepressError):
-            raise error if isinstance(error, OlivepressError) else hub.explain(repo, error) from error
+        with hub.explained(repo):
+            remote = hub.look(repo)
+    except hub.Unreachable:
+        if not dry_run:
+            raise
         say(f"{repo} cannot be read from here, so this list takes it to be new.")
-        remote = hub.Remote()
-    commit = hub.plan(bundle, made, files, repo, remote, public)
-    try:
-        return (
-            commit.additions,
-            commit.deletions,
-            repo if dry_run else hub.send(repo, remote, commit, made.device, public),
-        )
-    except Exception as error:
-        raise hub.explain(repo, error) from error
+        remote = hub.Remote(repo)
+    with hub.explained(repo):
+        commit = hub.plan(bundle, made, files, remote, public)
+        target = repo if dry_run else hub.send(remote, commit, made.device, public)
+    return commit.additions, {"target": target, "removed": commit.deletions, "exposed": commit.exposed}

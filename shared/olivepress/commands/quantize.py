@@ -4,11 +4,11 @@ import itertools
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics import ownership, staging
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
-from olivepress.basics.files import writing_to
+from olivepress.basics.files import file_digest, files_in, writing_to
 from olivepress.basics.options import validated
 from olivepress.basics.progress import logged
-from olivepress.basics.staging import exclusive, recover, staged
 
 
 def quantize(
@@ -39,28 +39,24 @@ def quantize(
     plan = {"graph": name.as_posix(), **survey.summary(model.graph, found, settings)}
     if dry_run or not output:
         return plan
-    with logged("quantize"), exclusive(output), writing_to(output):
-        recover(output)
-        with staged(output) as stage:
+    with logged("quantize"), staging.claim(output) as destination:
+        with destination.staged() as stage, writing_to(output):
             rewrite.rewrite(model, found, settings)
             tree.copy_rest(name, weight_files, stage)
             _save(model, stage / name)
             if check:
                 _check(stage / name)
+            record = {name: file_digest(path) for name, path in files_in(stage).items()}
             _require_replaceable(output, overwrite)
+        ownership.remember(output, record)
     return plan
 
 
 def _require_replaceable(output: Path, overwrite: bool) -> None:
-    if output.exists() and not output.is_dir():
-        raise UsageError(f"The output {output} is a file, not a folder.")
-    if Path.cwd().is_relative_to(output) or Path.home().is_relative_to(output):
-        raise UsageError(f"The output {output} is replaced whole, so it cannot hold the working or home directory.")
-    if output.exists() and any(output.iterdir()):
-        if not overwrite:
-            raise UsageError(f"{output} is not empty. --overwrite replaces it whole.")
-        if not any(output.rglob("*.[oO][nN][nN][xX]")):
-            raise UsageError(f"{output} holds no ONNX graph, so it is no earlier output. Choose another --output-dir.")
+    record = ownership.recorded(output)
+    ownership.require_replaceable(output, record, "--output-dir")
+    if not overwrite and any((output / name).exists() for name in record):
+        raise UsageError(f"{output} holds an earlier output. --overwrite replaces it.")
 
 
 def _save(model: Any, path: Path) -> None:

@@ -22,7 +22,7 @@ def chat(
     seed: int | None = None,
     provider: str | None = None,
     threads: int | None = None,
-) -> "Conversation | Seq2SeqBundle":
+) -> Conversation | Seq2SeqBundle:
     """Load a bundle. `stream(prompt, images)` on the result yields each reply in pieces and remembers the turns."""
     folder = local_bundle(bundle, provider)
     if max_new_tokens < 1 or (temperature or 0) < 0:

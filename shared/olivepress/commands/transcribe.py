@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics.errors import UsageError, nearest
+from olivepress.basics.ownership import write_output
 from olivepress.basics.progress import logged, say
 from olivepress.bundle import genai_config, plain
 from olivepress.publishing.fetch import local_bundle
@@ -66,8 +67,7 @@ def write_transcripts(
         if format != "json" and transcript.language and not options.get("language"):
             say(f"{transcript.audio}: language {transcript.language}")
         if targets:
-            targets[at].parent.mkdir(parents=True, exist_ok=True)
-            targets[at].write_text(text, encoding="utf-8")
+            write_output(targets[at], text)
             yield f"{targets[at]}\n"
         elif format == "text" and len(audio) > 1:
             yield "".join(f"{transcript.audio}: {line}" for line in text.splitlines(keepends=True))

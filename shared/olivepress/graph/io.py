@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from olivepress.graph.edit import UNNAMED, is_constant, tensor_of
+from olivepress.graph.edit import UNNAMED, Builder, is_constant, replace, tensor_of
 
 GRAPH_FILE = "model.onnx"
 _LARGEST_PROTOBUF = 2e9
@@ -17,7 +17,32 @@ _LARGEST_PROTOBUF = 2e9
 
 def load(path: Path) -> ir.Model:
     """Weights stay on disk until they are read."""
-    return ir.load(path)
+    model = ir.load(path, format="protobuf")
+    _lift_external_constants(model, path.parent)
+    return model
+
+
+def _lift_external_constants(model: ir.Model, folder: Path) -> None:
+    """Only initializers are saved to a weight file. A Constant would go into the graph's, which holds 2 GB."""
+
+    def external_constants(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        constants = (node for node in nodes if node.op_type == "Constant" and "value" in node.attributes)
+        return [node for node in constants if isinstance(node.attributes["value"].value, ir.ExternalTensor)]
+
+    if any(external_constants(function.all_nodes()) for function in model.functions.values()):
+        common.InlinePass()(model)
+        ir.external_data.set_base_dir(model.graph, folder)
+    for node in external_constants(model.graph.all_nodes()):
+        build = Builder(node)
+        weight = build.constant(node.attributes["value"].as_tensor(), f"{node.outputs[0].name}.value")
+        if node.outputs[0].is_graph_output():
+            replace(node, build.op("Identity", weight))
+        else:
+            weight.name = node.outputs[0].name
+            node.outputs[0].replace_all_uses_with(weight)
+            build.graph.remove(node, safe=True)
+        # Before this version, every initializer had to be an input too.
+        model.ir_version = max(model.ir_version, 4)
 
 
 def remove_unused(model: ir.Model, inputs_too: bool = False) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from olivepress.basics.cache import scratch_folder
 from olivepress.basics.checks import Check
 from olivepress.basics.devices import CPU
-from olivepress.basics.files import copy_plain, files_in, scratch_folder
+from olivepress.basics.files import copy_plain, files_in
 from olivepress.bundle import contents, plain
 from olivepress.graph import io
 from olivepress.graph.emulation import emulate
@@ -15,10 +16,8 @@ from olivepress.graph.float16 import HALF
 from olivepress.methods.ranges import value_types
 from olivepress.runtime.sessions import is_software
 
-Model = TypeVar("Model", bound=Any)
 
-
-def load_checked(
+def load_checked[Model: Any](
     bundle: Path,
     provider: str | None,
     load: Callable[[Path, str | None], Model],

@@ -12,10 +12,11 @@ from torch.nn.utils import parametrize
 
 from olivepress.basics import memory
 from olivepress.basics.errors import OlivepressError, first_line
-from olivepress.basics.samples import Sample
+from olivepress.basics.samples import Messages, Sample
 
 # A larger model stays in the checkpoint's own type, and each weight is widened only while it is used.
 _FLOAT32_PARAMETERS = 1_000_000_000
+_PIECES_IN_A_CHAT = 8
 _CLASSES = {
     "whisper": "WhisperForConditionalGeneration",
     "mistral3": "Mistral3ForConditionalGeneration",
@@ -111,9 +112,23 @@ def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
 
 
 def cut_samples(samples: Sequence[Sample], characters: int) -> list[Sample]:
-    """Long texts in pieces; chats whole."""
+    """Long texts in pieces, and the start of a long chat. A tokenizer takes 200 bytes for each character."""
     pieces: list[Sample] = []
     for sample in samples:
-        starts = range(0, len(sample), characters)
-        pieces += [sample[start : start + characters] for start in starts] if isinstance(sample, str) else [sample]
+        if isinstance(sample, str):
+            pieces += [sample[start : start + characters] for start in range(0, len(sample), characters)]
+        else:
+            pieces.append(_start_of(sample, _PIECES_IN_A_CHAT * characters))
     return pieces
+
+
+def _start_of(chat: Messages, characters: int) -> Messages:
+    turns = []
+    for turn in chat:
+        turns.append(turn | {"content": turn["content"][:characters]})
+        characters -= len(turn["content"]) + len(turn["role"]) + 1
+        # Some templates refuse a chat in which the user has not spoken.
+        if characters <= 0 and turn["role"] != "system":
+            break
+        characters = max(characters, 1)
+    return turns

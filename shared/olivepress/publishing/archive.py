@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from olivepress.basics.errors import UsageError
-from olivepress.basics.files import overlap, writing_to
+from olivepress.basics.files import overlap
+from olivepress.basics.ownership import output_file
 from olivepress.bundle import manifest
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
@@ -45,21 +46,15 @@ def _open(content: Path | bytes) -> IO[bytes]:
 
 
 def write(files: Files, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    new = target.with_name(f".{target.name}.new")
-    try:
-        with writing_to(target.parent), new.open("wb") as file:
-            if target.suffix.lower() == ".zip":
-                _zip(files, file)
-            elif target.suffix.lower() == ".tar":
-                _tar(files, file)
-            else:
-                # Quantized weights barely compress, so more effort would only cost time.
-                with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
-                    _tar(files, packed)
-        new.replace(target)
-    finally:
-        new.unlink(missing_ok=True)
+    with output_file(target) as new, new.open("wb") as file:
+        if target.suffix.lower() == ".zip":
+            _zip(files, file)
+        elif target.suffix.lower() == ".tar":
+            _tar(files, file)
+        else:
+            # Quantized weights barely compress, so more effort would only cost time.
+            with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
+                _tar(files, packed)
 
 
 def _zip(files: Files, file: IO[bytes]) -> None:

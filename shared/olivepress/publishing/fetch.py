@@ -1,14 +1,14 @@
 """A bundle by its folder or by its Hub id."""
 
-import re
 from pathlib import Path
 
+from olivepress.basics import cache
 from olivepress.basics.devices import DEVICES, device_named
 from olivepress.basics.errors import UsageError
-from olivepress.basics.files import cache_root, key_of
+from olivepress.basics.files import key_of
+from olivepress.basics.hub_ids import hub_id
 from olivepress.basics.progress import logged, say
 from olivepress.basics.source import explain
-from olivepress.basics.staging import exclusive
 from olivepress.bundle import genai_config, plain
 
 
@@ -19,16 +19,16 @@ def _is_bundle(folder: Path) -> bool:
 def local_bundle(bundle: str | Path, provider: str | None = None) -> Path:
     """`owner/name` takes the folder of the provider's device, or the first there is. `owner/name/folder` names one."""
     path = Path(bundle).expanduser()
-    # A mistyped path is not sent to the Hub.
-    is_id = isinstance(bundle, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", bundle) and path.parts[0] != "bundles"
-    if not is_id or path.exists() or Path(*path.parts[:2]).exists():
+    name = hub_id(bundle) if isinstance(bundle, str) else None
+    if name is None:
         return path
+    path = Path(name)
     import huggingface_hub as hub
 
     repo, inner = "/".join(path.parts[:2]), "/".join(path.parts[2:])
     devices = [device_named(provider or "cpu").name] + [device.name for device in DEVICES]
-    folders, home = [inner] if inner else [*devices, ""], cache_root() / "work" / f"hub-{key_of(repo)}"
-    with logged("fetch"), exclusive(home):
+    folders = [inner] if inner else [*devices, ""]
+    with logged("fetch"), cache.entry("hub", key_of(repo)) as home:
         try:
             info = hub.HfApi().model_info(repo, timeout=10)
         except Exception as error:  # Each HTTP library has its own errors for a network that is down.
@@ -48,5 +48,4 @@ def local_bundle(bundle: str | Path, provider: str | None = None) -> Path:
             own for own in (home / folder).glob("*") if own.is_file() and own.relative_to(home).as_posix() not in names
         ]:
             stale.unlink()
-        home.touch()
     return home / folder

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from olivepress.basics.errors import CheckFailed, UsageError
 from olivepress.basics.files import cache_root
+from olivepress.basics.licences import resembles_licence_file
 from olivepress.bundle import card, manifest
 from olivepress.bundle.manifest import Manifest
 
@@ -21,6 +22,8 @@ def prepare(bundle: Path) -> tuple[Manifest, dict[str, Path | bytes]]:
     for name in made.files:
         if not (bundle / name).resolve().is_relative_to(bundle.resolve()):
             raise CheckFailed(f"{bundle} is not published, because {name} lies outside it.")
+        if resembles_licence_file(name):
+            raise CheckFailed(f"{bundle} is not published, because {name} may be no licence. Build it again.")
     if changed := manifest.changed_files(bundle, made):
         raise CheckFailed(
             f"{bundle} is not published, because {changed[0]} has changed since the build. Build it again."

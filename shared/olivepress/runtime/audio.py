@@ -39,10 +39,10 @@ class Window:
         """The power of its loudest moment."""
         return float(_power(self.samples).max(initial=0))
 
-    def split(self, at: int) -> tuple["Window", "Window"]:
+    def split(self, at: int) -> tuple[Window, Window]:
         return Window(self.samples[:at], self.start), Window(self.samples[at:], self.start + at / RATE)
 
-    def split_at_pause(self, earliest: int, latest: int) -> tuple["Window", "Window"]:
+    def split_at_pause(self, earliest: int, latest: int) -> tuple[Window, Window]:
         power = _power(self.samples[earliest:latest])
         # The last of equals, so that silence is not cut into more windows than needed.
         quietest = len(power) - 1 - int(power[::-1].argmin())

@@ -33,7 +33,7 @@ class Preprocessing:
     std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
 
     @classmethod
-    def of(cls, folder: Path | None, shape: Any = None) -> "Preprocessing":
+    def of(cls, folder: Path | None, shape: Any = None) -> Preprocessing:
         """From a bundle or a checkpoint, or else from the graph's input shape."""
         if folder and plain.is_plain(folder):
             return cls(**plain.read(folder)["preprocessing"])
@@ -51,7 +51,7 @@ class Preprocessing:
         return cls(size, round(size[0] / 0.875) if size[0] == size[1] and channels == 3 else size, **grey)
 
     @classmethod
-    def _of_timm(cls, own: dict[str, Any]) -> "Preprocessing":
+    def _of_timm(cls, own: dict[str, Any]) -> Preprocessing:
         size, mode = list(own["input_size"][1:]), own.get("crop_mode", "center")
         if mode not in ("center", "squash") or (mode == "center" and size[0] != size[1]):
             raise OlivepressError(f"The crop mode {mode!r} for images of {size} is not supported.")
@@ -62,7 +62,7 @@ class Preprocessing:
         )
 
     @classmethod
-    def _of_transformers(cls, own: dict[str, Any]) -> "Preprocessing":
+    def _of_transformers(cls, own: dict[str, Any]) -> Preprocessing:
         def sides(given: Any) -> list[int]:
             given = {"shortest_edge": given} if isinstance(given, int) else given
             return [given.get(key) or given["shortest_edge"] for key in ("height", "width")]

@@ -26,16 +26,16 @@ class Rules(Protocol):
 
     def language_code(self, given: str | None) -> str | None: ...
 
-    def longest(self, attempt: "Attempt") -> int:
+    def longest(self, attempt: Attempt) -> int:
         """In tokens, from the start of the attempt's prompt."""
 
-    def begin(self, attempt: "Attempt", logits: np.ndarray) -> None:
+    def begin(self, attempt: Attempt, logits: np.ndarray) -> None:
         """Set its prompt, whose first token the model has already read."""
 
     def restrict(self, logits: np.ndarray, written: Sequence[int], timestamps: bool) -> None:
         """Rule out, in place, what cannot follow `written`."""
 
-    def finish(self, attempt: "Attempt") -> None: ...
+    def finish(self, attempt: Attempt) -> None: ...
 
 
 class Listener(Protocol):
@@ -46,7 +46,7 @@ class Listener(Protocol):
     @property
     def tokens(self) -> Rules: ...
 
-    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]: ...
+    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]: ...
 
     def text(self, tokens: Sequence[int]) -> str: ...
 

@@ -60,7 +60,7 @@ class EncoderDecoder:
         self.wiring = Wiring(encoder.outputs, shapes, decoder.outputs)
         self._use_cache = use_cache and bool(self.wiring.from_itself)
 
-    def steps(self, source: Feeds, start: int) -> Generator[np.ndarray, Sequence[int], None]:
+    def steps(self, source: Feeds, start: int) -> Generator[np.ndarray, Sequence[int]]:
         """Yields the logits of each row, and takes the token that each continues with."""
         wiring, encoded = self.wiring, self.encoder.run(source)
         state = source | {name: encoded[output] for name, output in wiring.from_encoder.items()}

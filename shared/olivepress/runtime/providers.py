@@ -12,7 +12,7 @@ import onnxruntime_genai as og
 from olivepress.basics.devices import CPU, CUDA, WEBGPU, Device, device_named
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.bundle import genai_config
-from olivepress.runtime.sessions import default_threads
+from olivepress.runtime.sessions import default_threads, load_cuda_libraries
 
 # How GenAI reports a missing package, driver or adapter.
 _ABSENT = re.compile(
@@ -47,6 +47,8 @@ def load_on(bundle: Path, device: Device, threads: int | None = None, **session_
     try:
         if device is WEBGPU and not _register_webgpu():
             raise RuntimeError("the package onnxruntime-ep-webgpu is not installed")
+        if device is CUDA:
+            load_cuda_libraries()
         config = og.Config(str(bundle))
         config.overlay(json.dumps({"model": dict.fromkeys(sections, options)}))
         if device is CPU or device is not genai_config.device_of(settings):

@@ -27,7 +27,7 @@ class QwenModel:
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._decoder.tokenizer.decode(np.array(tokens, np.int32))) if tokens else ""
 
-    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]:
+    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
         (samples,), inputs = clips, og.NamedTensors()
         ids = self.tokens.around(len(samples))
         inputs["input_ids"], inputs["waveform"] = np.array([ids], np.int32), np.ascontiguousarray(samples[None])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
+from olivepress.basics.samples import require_prompt
 from olivepress.runtime.decoding import Attempt
 
 LANGUAGES = dict(
@@ -53,6 +54,7 @@ class QwenTokens:
             raise OlivepressError(f"The tokenizer is not Qwen3-ASR's: it has no {error.args[0]}.") from None
         if control := next((name for name in special if name in context), None):
             raise UsageError(f"{control} is one of the model's control tokens, so it cannot be part of the context.")
+        require_prompt(context, LONGEST_CONTEXT)
         self.idle, self._encode, self._decode = self.end, encode, decode
         self._opening, self._closing = encode(OPENING.format(context)), encode(CLOSING)
         if len(self._opening) > LONGEST_CONTEXT:

@@ -10,6 +10,7 @@ import numpy as np
 from olivepress.basics.devices import Device
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.files import read_json
+from olivepress.basics.samples import require_prompt
 from olivepress.bundle import genai_config, plain, tokenizer
 from olivepress.runtime.encoder_decoder import EncoderDecoder
 from olivepress.runtime.sessions import Feeds, Session
@@ -91,6 +92,7 @@ class Seq2SeqBundle:
     def stream(self, prompt: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
         if images or not prompt.strip():
             raise UsageError("This is a text model, so it takes no images." if images else "The prompt is empty.")
+        require_prompt(prompt, self._longest)
         if len(ids := self.encode(prompt)) > self._longest:
             raise UsageError(f"The prompt has {len(ids)} tokens, and the model takes {self._longest}.")
         shown, start = "", time.perf_counter()

@@ -1,8 +1,10 @@
 """Open plain ONNX graphs in ONNX Runtime, on a chosen execution provider."""
 
+import contextlib
 import functools
 import importlib.util
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 import psutil
 
-from olivepress.basics.devices import CPU, WEBGPU, Device, device_named
+from olivepress.basics.devices import CPU, CUDA, WEBGPU, Device, device_named
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.bundle import plain
 
@@ -38,6 +40,13 @@ def _webgpu_devices() -> list[ort.OrtEpDevice]:
     return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()][:1]
 
 
+@functools.cache
+def load_cuda_libraries() -> None:
+    """Those that came as Python packages are on no search path."""
+    with contextlib.redirect_stdout(sys.stderr):
+        ort.preload_dlls()
+
+
 def is_present(device: Device) -> bool:
     return bool(_webgpu_devices()) if device is WEBGPU else device.onnxruntime_provider in ort.get_available_providers()
 
@@ -57,6 +66,8 @@ class Session:
         """`spin` keeps idle threads awake, which pays only where one session does nearly all the work."""
         if not is_present(device):
             raise OlivepressError(f"The {device.provider} provider is not available on this machine.")
+        if device is CUDA:
+            load_cuda_libraries()
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or default_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))

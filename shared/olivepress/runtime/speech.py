@@ -46,7 +46,7 @@ class SpeechModel:
         generator.set_inputs(self.processor(["<|startoftranscript|>"] * len(clips), audios=audios))
         return generator
 
-    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]:
+    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
         """Yields the logits of each clip, and takes the token that each continues with."""
         generator = self.listen(clips)
         while True:

@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime_genai as og
 
 from olivepress.basics.errors import OlivepressError, UsageError
-from olivepress.basics.samples import Messages
+from olivepress.basics.samples import Messages, require_prompt
 from olivepress.bundle import genai_config, tokenizer
 from olivepress.runtime import providers
 
@@ -41,7 +41,7 @@ class TextModel:
         return tokenizer.text_preparations(self._bundle)
 
     @functools.cached_property
-    def images(self) -> "ImageInputs":
+    def images(self) -> ImageInputs:
         from olivepress.runtime.images import ImageInputs
 
         if not self.sees:
@@ -120,6 +120,7 @@ class Conversation:
     def __init__(self, model: TextModel, system: str | None, max_new_tokens: int, **search: Any) -> None:
         if system is not None and not model.is_chat:
             raise UsageError("This model has no chat template, so a system prompt would have no effect.")
+        require_prompt(system or "", model.context)
         self._model, self._max_new_tokens, self._search = model, max_new_tokens, search
         self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
         self._turns: Messages = []
@@ -132,6 +133,7 @@ class Conversation:
 
     def stream(self, prompt: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
         model = self._model
+        require_prompt(prompt, model.context)
         shown = [model.images.read(Path(path)) for path in images]
         turn = {"role": "user", "content": (model.images.placeholder * len(shown) if shown else "") + prompt}
         ids, pixels = self._fit(turn, shown)

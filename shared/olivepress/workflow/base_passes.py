@@ -12,12 +12,14 @@ from olive.passes.pass_config import PassConfigParam
 from pydantic import BaseModel, ConfigDict
 
 from olivepress.basics.devices import Device, device_with_provider
+from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import empty_folder
 from olivepress.basics.layouts import readable
-from olivepress.basics.source import find_source
+from olivepress.basics.source import find_source, local_revision
 from olivepress.bundle import genai_config
 from olivepress.graph import io
 from olivepress.workflow import upstream
+from olivepress.workflow.config import CHECKPOINT, INPUTS_DIGEST
 
 Notes = dict[str, Any]
 
@@ -44,20 +46,17 @@ class FolderPass(Pass):
     @classmethod
     def _default_config(cls, accelerator_spec: AcceleratorSpec) -> dict[str, PassConfigParam]:
         # Olive gets plain JSON values; `Options` does the validating.
-        return {
-            name: PassConfigParam(type_=Any, description=f.description) for name, f in cls.Options.model_fields.items()
-        }
+        return {name: PassConfigParam(type_=Any) for name in (*cls.Options.model_fields, INPUTS_DIGEST)}
 
     def _run_for_config(self, model: Any, config: Any, output_model_path: str) -> Any:
-        options = self.Options(**config.model_dump(exclude_none=True))
+        options = self.Options(**config.model_dump(exclude_none=True, exclude={INPUTS_DIGEST}))
         folder, before = empty_folder(Path(output_model_path)), model.model_attributes or {}
-        is_graph = isinstance(model, ONNXModelHandler)
-        checkpoint = Path(before.get("checkpoint", "")) if is_graph else readable(find_source(model.model_path).fetch())
+        checkpoint, origin = _checkpoint_of(model)
         notes = self.write(model, checkpoint, folder, options)
         # Olive carries along what the earlier passes wrote, unless this one wrote it again.
         written = [path for path in sorted(folder.iterdir()) if ".onnx" not in path.suffixes]
         attributes = {
-            "checkpoint": str(checkpoint),
+            **origin,
             "notes": before.get("notes", {}) | ({type(self).__name__: notes} if notes else {}),
             "additional_files": list(map(str, written)),
         }
@@ -68,6 +67,21 @@ class FolderPass(Pass):
 
     @abstractmethod
     def write(self, model: Any, checkpoint: Path, folder: Path, options: Any) -> Notes | None: ...
+
+
+def _checkpoint_of(model: Any) -> tuple[Path, dict[str, str]]:
+    """Also what the next pass needs to find it again under plain Olive."""
+    if checkpoint := CHECKPOINT.get(None):
+        return checkpoint, {}
+    if not isinstance(model, ONNXModelHandler):
+        source = find_source(model.model_path)
+        checkpoint = readable(source.fetch())
+        return checkpoint, {"checkpoint": str(checkpoint), "revision": local_revision(checkpoint)}
+    origin = {key: value for key, value in (model.model_attributes or {}).items() if key in ("checkpoint", "revision")}
+    checkpoint = Path(origin.get("checkpoint", ""))
+    if "revision" in origin and not (checkpoint.is_dir() and local_revision(checkpoint) == origin["revision"]):
+        raise OlivepressError(f"Olive's cache is of a model that is no longer in {checkpoint}. Clear that cache.")
+    return checkpoint, origin
 
 
 def graph_of(model: Any) -> Path:
@@ -83,7 +97,7 @@ class GraphPass(FolderPass):
         return notes
 
     @abstractmethod
-    def edit(self, graph: ir.Graph, files: "Files", options: Any) -> Notes | None: ...
+    def edit(self, graph: ir.Graph, files: Files, options: Any) -> Notes | None: ...
 
 
 class Files:

@@ -1,6 +1,7 @@
 """A recipe's Olive JSON file. Nothing here imports Olive, which takes seconds."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,13 @@ from typing import Any
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import UsageError, nearest
 from olivepress.basics.files import read_json
+from olivepress.basics.hub_ids import hub_id
 
 TAKE_SAMPLES = ("QuantizeWeights", "ExclusionSearch", "Parity", "QuantizeStatic")
+INPUTS_DIGEST = "inputs_digest"
+"""An option that the runner gives a pass, so that Olive's cache key covers the files which the pass reads."""
+CHECKPOINT: ContextVar[Path] = ContextVar("checkpoint")
+"""Where the model of the running build is. Olive's cache would remember where it was in an earlier one."""
 _INPUT_KEYS = ("type", "model_path", "load_kwargs")
 _MODULE_KEYS = ("type", "model_path", "model_script", "script_dir", "model_loader", "model_file_format", "io_config")
 _SET_BY_US = ("output_dir", "cache_dir", "cache_config", "clean_cache", "workflow_id", "packaging_config", "engine")
@@ -86,11 +92,10 @@ def read_config(path: Path, device: Device, earlier: Sequence[str] = ()) -> Work
     if device is not CPU:
         _refuse_cpu_kernels(config, device)
     # Paths in the file are relative to the file.
-    if (
-        not is_given
-        and ((own := path.parent / config.model / "config.json").is_file() or own.parent.suffix == ".onnx")
-        and not config.follows_another
-    ):
+    beside = path.parent / config.model
+    is_local = (beside / "config.json").is_file() or beside.suffix == ".onnx"
+    is_local |= "/" in config.model and not Path(config.model).exists() and not hub_id(config.model, [path.parent])
+    if is_local and not is_given and not config.follows_another and not config.model.startswith("~"):
         content["input_model"]["model_path"] = str((path.parent / config.model).absolute())
     for step in config.passes_of_type(*TAKE_SAMPLES):
         if step.get("samples"):

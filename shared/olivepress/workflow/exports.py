@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics import cache
 from olivepress.basics.devices import CPU
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import cache_root, key_of, read_json, writing_to
+from olivepress.basics.files import key_of, read_json
 from olivepress.basics.layouts import readable
 from olivepress.basics.source import Source
-from olivepress.basics.staging import exclusive, recover, staged
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.graph import io
 from olivepress.workflow import (
@@ -51,18 +51,15 @@ def _exporter(source: Source) -> str:
 def exported(source: Source) -> tuple[Path, Path]:
     """The one graph that ends in logits, and the checkpoint."""
     name, checkpoint = _exporter(source), readable(source.fetch())
-    folder = cache_root() / "work" / f"export-{key_of(source.revision, toolchain_key())}"
-    with exclusive(folder), writing_to(folder):
-        recover(folder)
-        if not folder.exists():
-            with staged(folder) as stage:
-                EXPORTERS[name].write(checkpoint, stage)
-                if name == "ExportWhisper":
-                    export_whisper.write_halves(stage / io.GRAPH_FILE, stage, on_cpu=False, save=io.save_in_place)
-                elif name == "ExportSeq2Seq":
-                    export_seq2seq.write_halves(stage / io.GRAPH_FILE, stage, CPU, io.save_in_place)
-        folder.touch()
-    return folder / io.GRAPH_FILE, checkpoint
+
+    def write(folder: Path) -> None:
+        EXPORTERS[name].write(checkpoint, folder)
+        if name == "ExportWhisper":
+            export_whisper.write_halves(folder / io.GRAPH_FILE, folder, on_cpu=False, save=io.save_in_place)
+        elif name == "ExportSeq2Seq":
+            export_seq2seq.write_halves(folder / io.GRAPH_FILE, folder, CPU, io.save_in_place)
+
+    return cache.made_once("export", key_of(source.revision, toolchain_key()), write) / io.GRAPH_FILE, checkpoint
 
 
 def exported_halves(source: Source) -> dict[str, Path]:

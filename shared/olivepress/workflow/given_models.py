@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics import cache
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
-from olivepress.basics.files import cache_root, copy_plain, files_in, key_of, read_json, remembered_digest, write_json
+from olivepress.basics.files import copy_plain, files_in, key_of, read_json, remembered_digest, write_json
 from olivepress.basics.source import GIVEN_GRAPH, Source, find_source
-from olivepress.basics.staging import exclusive, recover, staged
+from olivepress.basics.toolchain import toolchain_key
 
 _SETTINGS = ("config.json", "preprocessor_config.json")
 _PARITY = 1e-3
@@ -22,18 +23,16 @@ class _Given(Source):
     """Where its settings are, if it has any."""
 
     def describe(self) -> Path:
-        with exclusive(folder := cache_root() / "work" / f"given-{self.revision}"):
-            recover(folder)
-            if not folder.exists() and self.convert:
-                with staged(folder) as stage:
-                    self.convert(stage / GIVEN_GRAPH)
-                    config = read_json(self.home / _SETTINGS[0]) if (self.home / _SETTINGS[0]).exists() else {}
-                    kept = {key: config[key] for key in ("id2label", "label_names") if key in config}
-                    write_json(stage / _SETTINGS[0], {"architectures": ["OnnxForImageClassification"], **kept})
-                    if (self.home / _SETTINGS[1]).exists():
-                        copy_plain(self.home / _SETTINGS[1], stage / _SETTINGS[1])
-            folder.touch()
-        return folder
+        return cache.made_once("given", key_of(self.revision, toolchain_key()), self._write)
+
+    def _write(self, folder: Path) -> None:
+        assert self.convert is not None
+        self.convert(folder / GIVEN_GRAPH)
+        config = read_json(self.home / _SETTINGS[0]) if (self.home / _SETTINGS[0]).exists() else {}
+        kept = {key: config[key] for key in ("id2label", "label_names") if key in config}
+        write_json(folder / _SETTINGS[0], {"architectures": ["OnnxForImageClassification"], **kept})
+        if (self.home / _SETTINGS[1]).exists():
+            copy_plain(self.home / _SETTINGS[1], folder / _SETTINGS[1])
 
     def fetch(self) -> Path:
         return self.describe()

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics.cache import scratch_folder
 from olivepress.basics.devices import CPU, CUDA, Device
 from olivepress.basics.errors import OlivepressError, UsageError
-from olivepress.basics.files import replace_file, scratch_folder
+from olivepress.basics.files import empty_folder
+from olivepress.basics.ownership import copy_outputs, write_output
 from olivepress.basics.source import find_source
 from olivepress.graph import io
 from olivepress.graph.float16 import FULL
@@ -48,9 +50,9 @@ def measure(
         if export:
             repaired = io.load(folder / io.GRAPH_FILE)
             recommended.apply(repaired.graph, {name for name, dtype in value_types(repaired).items() if dtype == FULL})
-            export.parent.mkdir(parents=True, exist_ok=True)
             io.tidy(repaired)
-            io.save_as_it_is(repaired, export, in_one_file=not external)
+            io.save_as_it_is(repaired, empty_folder(folder / "export") / export.name, in_one_file=not external)
+            copy_outputs(folder / "export", export.parent)
     shared = {"model_name": name, "inputs": inputs, "test_cases": len(cases) // sweep.runs, "runs": sweep.runs}
     return found | {"rows": [row | shared for row in found["rows"]], "model": name, "inputs": inputs}
 
@@ -60,8 +62,8 @@ def conclude(found: dict[str, Any], csv: Path, write_table: bool) -> dict[str, A
 
     pairs = table.pairwise(found["rows"])
     if write_table:
-        replace_file(csv, table.as_csv(found["rows"], table.COLUMNS))
-    replace_file(stats := csv.with_suffix(".stats.csv"), table.as_csv(pairs, table.STATS_COLUMNS))
+        write_output(csv, table.as_csv(found["rows"], table.COLUMNS))
+    write_output(stats := csv.with_suffix(".stats.csv"), table.as_csv(pairs, table.STATS_COLUMNS))
     found = found | {"rows": table.ranked(found["rows"], pairs), "csv": str(csv), "stats": str(stats)}
     # The table alone does not hold the range scan, so ranking it again leaves an earlier report as it is.
     if write_table or not csv.with_suffix(".report.html").exists():

@@ -3,16 +3,13 @@
 import contextlib
 import copy
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from olivepress.basics import cache
 from olivepress.basics.errors import OlivepressError, nearest
 from olivepress.basics.files import (
-    cache_root,
     copy_plain,
     empty_folder,
     file_digest,
@@ -22,14 +19,10 @@ from olivepress.basics.files import (
     writing_to,
 )
 from olivepress.basics.options import validated
-from olivepress.basics.samples import write_rows
-from olivepress.basics.staging import exclusive
 from olivepress.graph import io
 from olivepress.workflow import upstream
-from olivepress.workflow.config import WorkflowConfig
+from olivepress.workflow.config import CHECKPOINT, INPUTS_DIGEST, WorkflowConfig
 from olivepress.workflow.plan import READERS, Plan, Task, media_of
-
-_DAYS_KEPT = 14
 
 
 def package_config() -> dict[str, Any]:
@@ -66,31 +59,14 @@ def validate(config: WorkflowConfig) -> None:
             validated(pass_class.Options, options, f"{config.path}: passes.{name}.")
 
 
-def work_folders() -> list[Path]:
-    return sorted((cache_root() / "work").glob("*"))
-
-
-def remove_if_idle(work: Path) -> bool:
-    try:
-        with exclusive(work, wait=False):
-            shutil.rmtree(work, ignore_errors=True)
-    except filelock.Timeout:
-        return False
-    return True
-
-
 @contextlib.contextmanager
 def run_plan(plan: Plan, checkpoint: Path, cache_key: str) -> Iterator[tuple[dict[str, Path], dict[str, Any]]]:
     """Yields Olive's output folder for each config's name, and the passes' notes.
 
     Olive's cache key holds only pass options. `cache_key` must cover the rest: weights, code and packages.
     """
-    work = cache_root() / "work" / cache_key
-    for other in work_folders():
-        with contextlib.suppress(FileNotFoundError):
-            if other != work and time.time() - other.stat().st_mtime > _DAYS_KEPT * 86400:
-                remove_if_idle(other)
-    with exclusive(work):
+    cache.remove_unused()
+    with cache.entry("build", cache_key) as work, CHECKPOINT.set(checkpoint):
         folders, notes, others = dict[str, Path](), dict[str, Any](), 0
         with writing_to(work):
             outputs = empty_folder(work / "output")
@@ -124,8 +100,7 @@ def _run(config: WorkflowConfig, task: Task, checkpoint: Path, work: Path) -> tu
         if not content["passes"]:
             io.save(io.load(graph), empty_folder(output) / io.GRAPH_FILE)
             return output, {}
-        attributes = {"checkpoint": str(checkpoint)}
-        content["input_model"] = {"type": "ONNXModel", "model_path": str(graph), "model_attributes": attributes}
+        content["input_model"] = {"type": "ONNXModel", "model_path": str(graph)}
     else:
         made = [path.name for path in graph.parent.glob("*.onnx")]
         raise config.fail("input_model.model_path", f"no such graph was made. {nearest(graph.name, made)}")
@@ -139,15 +114,12 @@ def _run(config: WorkflowConfig, task: Task, checkpoint: Path, work: Path) -> tu
 
 
 def _pin_files(step: dict[str, Any], task: Task, folder: Path, work: Path) -> None:
-    """Put each file's digest into its path, and so into Olive's cache key."""
-    for key in ("samples", "user_script"):
-        if not step.get(key):
-            continue
-        given = folder / step[key]
-        if key == "samples" and task != "text":
-            rows = READERS[task](given)
-            digest = key_of(list(map(repr, rows)), list(map(remembered_digest, media_of(rows))))
-            write_rows(pinned := work / "files" / digest / "samples.jsonl", rows)
-        else:
-            copy_plain(given, pinned := work / "files" / file_digest(given)[:24] / given.name)
-        step[key] = str(pinned)
+    """Put each file's digest into the options, and so into Olive's cache key. Samples stay where they are."""
+    if step.get("samples"):
+        samples = Path(step["samples"])
+        files = media_of(READERS[task](samples)) + ([samples] if samples.is_file() else [])
+        step[INPUTS_DIGEST] = key_of([(file.name, remembered_digest(file)) for file in files])
+    if step.get("user_script"):
+        script = folder / step["user_script"]
+        copy_plain(script, pinned := work / "files" / file_digest(script)[:24] / script.name)
+        step["user_script"] = str(pinned)

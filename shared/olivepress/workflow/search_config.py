@@ -5,6 +5,7 @@ from typing import Any
 
 from olivepress.basics.errors import UsageError, nearest
 from olivepress.basics.files import read_json
+from olivepress.basics.hub_ids import hub_id
 from olivepress.basics.options import validated
 from olivepress.basics.source import find_source
 from olivepress.methods.search.inputs import checkpoint_beside
@@ -33,7 +34,7 @@ def read(path: Path | None, overrides: dict[str, Any]) -> SearchConfig:
             keys[key] = inside if inside and (inside.exists() or not (home / name).exists()) else home / name
         if isinstance(own.get("model_dir"), str | Path):
             local = home / Path(own["model_dir"]).expanduser()
-            is_local = local.is_dir() or str(own["model_dir"]).startswith((".", "/"))
+            is_local = local.is_dir() or ("/" in str(own["model_dir"]) and not hub_id(str(own["model_dir"]), [home]))
             keys["model_dir"] = str(local if is_local else own["model_dir"])
     return validated(SearchConfig, keys, f"{path}: " if path else "")
 

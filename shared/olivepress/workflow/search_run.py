@@ -8,12 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics import cache
 from olivepress.basics.devices import DEVICES, Device, device_named
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
 from olivepress.basics.examples import read_examples
-from olivepress.basics.files import cache_root, empty_folder, key_of, read_text, remembered_digest, replace_file
+from olivepress.basics.files import empty_folder, key_of, read_text, remembered_digest
+from olivepress.basics.ownership import copy_outputs, write_output
 from olivepress.basics.source import find_source
-from olivepress.basics.staging import exclusive
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.bundle.seq2seq_files import task_prefixes
 from olivepress.graph.edit import label
@@ -58,9 +59,10 @@ def run(config: SearchConfig, results: Path | None, export: Path | None, saved: 
         rows,
         list(map(remembered_digest, files + [own for own in settings if own != results])),
     )
-    home = (config.quant_test_dir or cache_root() / "work") / f"olivepress-search-{key}"
-    with exclusive(home):
-        work = empty_folder(home / "graphs")
+    with cache.entry("olivepress-search", key) as entry:
+        home = config.quant_test_dir / entry.name if config.quant_test_dir else entry
+        work = home / f"graphs-{key_of(str(entry))}"
+        empty_folder(work)
         try:
             if not config.resume:
                 (home / "state.json").unlink(missing_ok=True)
@@ -81,7 +83,7 @@ def run(config: SearchConfig, results: Path | None, export: Path | None, saved: 
     if results:
         from olivepress.bundle import report
 
-        replace_file(results, f"{json.dumps(made)}\n")
+        write_output(results, f"{json.dumps(made)}\n")
         made["report"] = str(report.write_search(results.with_name(f"{results.stem}.report.html"), made))
     return made
 
@@ -100,8 +102,9 @@ def _read_results(path: Path) -> dict[str, Any]:
         while text:
             found, end = json.JSONDecoder().raw_decode(text)
             text = text[end:].lstrip()
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} holds no results of a search: it is not JSON ({error.msg}).") from None
+    except (ValueError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else f"it is not JSON ({error})"
+        raise UsageError(f"{path} holds no results of a search: {problem}.") from None
     found = {key.lower(): value for key, value in found.items()} if isinstance(found, dict) else {}
     lists = [
         found[name] for name in found if name.endswith((_EXCLUDED[2:], _IN_BLOCKS[2:])) and found[name] is not None
@@ -155,9 +158,5 @@ def _run_source(study: Study) -> dict[str, Any]:
 
 
 def _export(candidate: Path, folder: Path) -> list[str]:
-    """Weights first, so that a graph never names a file that is not there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in sorted(candidate.iterdir(), reverse=True):
-        shutil.copyfile(path, new := folder / f".{path.name}.new")
-        new.replace(folder / path.name)
+    copy_outputs(candidate, folder)
     return [str(folder / path.name) for path in sorted(candidate.glob("*.onnx"), reverse=True)]

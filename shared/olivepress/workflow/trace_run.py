@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from olivepress.basics.cache import scratch_folder
 from olivepress.basics.devices import device_named
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import key_of, scratch_folder
+from olivepress.basics.files import key_of
 from olivepress.basics.layouts import readable
 from olivepress.basics.progress import track
 from olivepress.basics.source import Source

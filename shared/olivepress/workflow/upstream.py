@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 from olivepress.basics.files import copy_plain, files_in
+from olivepress.basics.source import safetensors_files
 from olivepress.bundle import genai_config
 
 
@@ -55,7 +56,7 @@ def drop_unfinished_runs(olive_cache: Path) -> None:
     for run in olive_cache.glob("*/runs/*"):
         try:
             model, _ = (json.loads((run / name).read_bytes()) for name in ("model.json", "run.json"))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             model = {}
         if "config" not in model:
             shutil.rmtree(run)
@@ -72,8 +73,7 @@ def break_hard_links(folder: Path) -> None:
     """Olive's passes share weight files through hard links, which ONNX's loaders refuse to read."""
     for path in files_in(folder).values():
         if path.stat().st_nlink > 1:
-            copy_plain(path, copy := path.with_name(f"{path.name}.copy"))
-            copy.replace(path)
+            copy_plain(path, path)
 
 
 def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
@@ -117,7 +117,7 @@ def export_with_mobius(checkpoint: Path, folder: Path, context_length: int) -> N
     from mobius.integrations.ort_genai import write_ort_genai_config
 
     # mobius refuses symbolic links, which is what the Hub's cache is made of.
-    weights = [str(path) for path in sorted(checkpoint.glob("model*.safetensors"))]
+    weights = list(map(str, safetensors_files(checkpoint)))
     with mock.patch("mobius._weight_loading._local_weight_paths", return_value=weights):
         package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu")
     package.save(str(folder), progress_bar=False)

@@ -9,12 +9,13 @@ import torch
 from safetensors import safe_open
 
 from olivepress.basics.errors import OlivepressError
+from olivepress.basics.source import safetensors_files
 
 
 def lazy_weights(checkpoint: Path) -> dict[str, Callable[[], np.ndarray]]:
     """By their names inside the decoder, the encoder or the projector. Each read maps the file afresh."""
     found: dict[str, Callable[[], np.ndarray]] = {}
-    for shard in checkpoint.glob("model*.safetensors"):
+    for shard in safetensors_files(checkpoint):
         for name in safe_open(shard, "pt").keys():  # noqa: SIM118
             short = name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
             found[short] = partial(_read, shard, name)

@@ -24,7 +24,7 @@ class Grid:
     zero: int
 
     @classmethod
-    def over(cls, low: float, high: float) -> "Grid":
+    def over(cls, low: float, high: float) -> Grid:
         scale = max((max(high, 0) - min(low, 0)) / 255, 1e-12)
         return cls(float(np.float32(scale)), round(-min(low, 0) / scale))
 

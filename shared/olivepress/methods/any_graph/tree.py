@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from google.protobuf.message import DecodeError
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
 from olivepress.basics.files import overlap
 from olivepress.basics.source import refuse_lfs_pointer
+from olivepress.graph import io
 
 DEFAULT_GRAPH = Path("text_core/asr_text_core.onnx")
 
@@ -78,12 +80,13 @@ class Tree:
         for name in self.files:
             (output / name).parent.mkdir(parents=True, exist_ok=True)
             if name not in left_out:
-                shutil.copy(self.root / name, output / name)
+                shutil.copyfile(self.root / name, output / name)
+                (output / name).chmod(stat.S_IMODE((self.root / name).stat().st_mode) | stat.S_IWUSR)
 
     def _parse(self, graph: Path) -> ir.Model:
         refuse_lfs_pointer(path := self.root / graph)
         try:
-            return ir.load(path, format="protobuf")
+            return io.load(path)
         except DecodeError:
             raise OlivepressError(f"{path} is damaged or cut short: it is not an ONNX graph.") from None
 

@@ -28,7 +28,7 @@ def scene(seed: int) -> Image.Image:
 
 def _texture(rng: np.random.Generator, palette: np.ndarray) -> Image.Image:
     """A blend of two colours by noise of some grain, which may repeat."""
-    grain = rng.integers(256, size=2 ** rng.integers(1, 8, 2), dtype=np.uint8)
+    grain = rng.integers(256, size=(2 ** rng.integers(1, 8, 2)).tolist(), dtype=np.uint8)
     repeated = np.tile(grain[: rng.choice([2, 3, 128]), : rng.choice([2, 3, 128])], grain.shape)[
         : len(grain), : grain.shape[1]
     ]

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from scipy import stats
 
 from olivepress.basics.errors import OlivepressError
+from olivepress.basics.files import parse_json
 from olivepress.basics.samples import read_sample_text
 
 Row = dict[str, Any]
@@ -75,7 +75,7 @@ def _parse(cells: dict[str, str], number: int) -> Row:
     }
     row["latency_ms"] = figure(next((text for name, text in cells.items() if "latency" in name), None))
     row |= {name: figure(cells.get(name.lower())) for name in ("top1_match_rate", "kl", "nan_rate", "onnx_size_in_MB")}
-    row[PER_RUN] = list(map(float, json.loads(cells.get(PER_RUN) or "[]")))
+    row[PER_RUN] = list(map(float, parse_json(cells.get(PER_RUN) or "[]")))
     return row | {"status": cells.get("status") or ("failed" if row["top1_match_rate"] is None else "ok")}
 
 

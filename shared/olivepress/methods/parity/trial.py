@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from olivepress.basics.cache import scratch_folder
 from olivepress.basics.devices import CPU, device_named
 from olivepress.basics.errors import OlivepressError, first_line
-from olivepress.basics.files import scratch_folder
 from olivepress.graph import io
 from olivepress.graph.emulation import emulate
 from olivepress.graph.float16 import FULL

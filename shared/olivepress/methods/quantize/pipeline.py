@@ -81,20 +81,33 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
         raise OlivepressError(
             f"Calibration cannot run the operator {unknown[0]}. Build this model with --effort quick."
         )
-    identity = key_of(
-        job.calibration.identity, options.windows, options.seed, [(m.name, len(m.parts)) for m in matrices]
-    )
-    shelf = Shelf(job.shelves / identity, best_device())
+    layout = [(matrix.name, len(matrix.parts)) for matrix in matrices]
+    shelf = Shelf(job.shelves / key_of(job.calibration.identity, options.windows, options.seed, layout), best_device())
+    try:
+        return _quantize_matrices(job, options, matrices, menus, fixed, shelf)
+    finally:
+        # The windows are excerpts of the samples, which may be private.
+        if options.samples:
+            shelf.discard("windows")
+
+
+def _quantize_matrices(
+    job: Job, options: QuantizeOptions, matrices: list[Matrix], menus: list[Menu], fixed: int, shelf: Shelf
+) -> dict[str, Any]:
     notes: dict[str, Any] = {"effort": options.effort}
     measured: Shelf | None = None
     if options.effort != "quick":
-        program, windows = Program(job.graph, matrices, shelf.device), _windows(job, options, shelf)
-        starts = range(0, len(first := windows[: options.windows[0]]), _WINDOWS_PER_BATCH)
-        batches = [batch for at in starts for batch in joined(first[at : at + _WINDOWS_PER_BATCH])]
-        statistics.measure(program, matrices, batches, shelf)
+        program = Program(job.graph, matrices, shelf.device)
+        if "measured" in shelf:
+            say("Reusing the calibration of an earlier build")
+        else:
+            windows = _windows(job, options, shelf)
+            starts = range(0, len(first := windows[: options.windows[0]]), _WINDOWS_PER_BATCH)
+            batches = [batch for at in starts for batch in joined(first[at : at + _WINDOWS_PER_BATCH])]
+            statistics.measure(program, matrices, batches, shelf)
+            shelf["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}
         measured = shelf
-        notes |= {"calibration": job.calibration.description, "tokens": sum(map(tokens_in, windows))}
-
+        notes |= {"calibration": job.calibration.description, "tokens": int(shelf["measured"]["tokens"])}
     losses = [
         menu.losses(_part_losses(matrix, index, menu, measured, shelf.device))
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
@@ -106,7 +119,9 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
         for index, matrix in enumerate(track(matrices, "Rounding"))
     }
     if options.effort == "best" and ends_in_logits(job.graph):
-        notes["distillation"] = distill_scales(program, rounded, windows, options.windows[1], shelf)
+        notes["distillation"] = distill_scales(
+            program, rounded, _windows(job, options, shelf), options.windows[1], shelf
+        )
     notes["matrices"] = [_describe(matrix, own) for matrix, own in zip(matrices, formats, strict=True)]
     if measured is not None:
         notes["predicted_kl"] = float(sum(loss[plan] for loss, plan in zip(losses, chosen, strict=True)))
@@ -162,9 +177,7 @@ def _choose(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int, opt
 
 def _windows(job: Job, options: QuantizeOptions, shelf: Shelf) -> list[Tensors]:
     """The graph's inputs for each window."""
-    if "windows" in shelf:
-        say("Reusing the calibration of an earlier build")
-    else:
+    if "windows" not in shelf:
         made = job.calibration.windows(max(options.windows), options.seed)
         shelf["windows"] = {f"{at}.{name}": x for at, window in enumerate(made) for name, x in window.items()}
     given: dict[int, Tensors] = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save
 
+from olivepress.basics.files import atomic_file
 from olivepress.methods.quantize.program import Tensors
 
 
@@ -22,9 +23,8 @@ class Shelf:
         return load_file(self.folder / f"{key}.safetensors", str(self.device))
 
     def __setitem__(self, key: str, tensors: Tensors) -> None:
-        partial = self.folder / "partial"
-        partial.write_bytes(save({name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}))
-        partial.replace(self.folder / f"{key}.safetensors")
+        with atomic_file(self.folder / f"{key}.safetensors") as new:
+            new.write_bytes(save({name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}))
 
     def discard(self, prefix: str) -> None:
         for path in self.folder.glob(f"{prefix}*.safetensors"):

@@ -12,6 +12,7 @@ from olivepress.basics.clips import read_clips
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.examples import Example, read_examples
 from olivepress.basics.files import read_json
+from olivepress.basics.samples import CHARACTERS_PER_TOKEN
 from olivepress.bundle import tokenizer
 from olivepress.bundle.seq2seq_files import generation_settings, task_prefixes
 from olivepress.graph import io
@@ -87,6 +88,8 @@ class Inputs:
             return dict(np.load(example.tensors))
         if not isinstance(example.input, str):
             return example.input if isinstance(example.input, dict) else {first: example.input}
+        if len(example.input) > CHARACTERS_PER_TOKEN * _LONGEST_TEXT:
+            raise ValueError(f"it has {len(example.input)} characters, which is more than {_LONGEST_TEXT} tokens.")
         ids = self._tokenizer[0](
             example.input if example.input.startswith(self.prefix) else self.prefix + example.input
         )

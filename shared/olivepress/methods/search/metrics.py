@@ -61,7 +61,7 @@ class Scores:
         sums = counts.sum(0)
         return _bleu(sums) if self.metric == "bleu" else float(sums[0] / max(sums[1], 1))
 
-    def against(self, other: "Scores") -> dict[str, Any]:
+    def against(self, other: Scores) -> dict[str, Any]:
         """The difference, with a 95% interval from resampling the samples that both share.
 
         On few samples that interval is too narrow, so a paired permutation test has to agree with it.

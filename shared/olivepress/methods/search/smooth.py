@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from olivepress.basics.cache import scratch_folder
 from olivepress.basics.devices import CPU
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import scratch_folder
 from olivepress.graph.dynamic_int8 import BlockInt8, DynamicInt8
 from olivepress.graph.io import constant_bytes
 from olivepress.graph.lowering import Scheme, Unit, find_units

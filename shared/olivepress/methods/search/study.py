@@ -52,7 +52,7 @@ class Study:
         self.units = self.choices.units
         self._require_something_to_search()
         # Files are often sorted by topic or speaker.
-        self.examples = [examples[at] for at in np.random.default_rng(0).permutation(len(examples))]
+        self.examples = [examples[at] for at in np.random.default_rng(0).permutation(len(examples)).tolist()]
         self.inputs = Inputs(
             next(iter(self.parts.values())).graph, checkpoint, config.max_generation_length, config.task
         )

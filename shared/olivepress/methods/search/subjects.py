@@ -30,7 +30,7 @@ class _Listener:
     model: EncoderDecoder
     feeds: Feeds
 
-    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]:
+    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
         return self.model.steps(self.feeds, self.tokens.start)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
-from olivepress.basics.files import files_in, key_of, read_json, replace_file
+from olivepress.basics.files import atomic_file, files_in, flush_to_disk, key_of, read_json, write_text
 from olivepress.basics.progress import track
 from olivepress.runtime.sessions import default_threads
 
@@ -61,7 +61,9 @@ class Workers:
 
     def _save(self) -> None:
         if self._state:
-            replace_file(self._state, json.dumps({"format_version": STATE_VERSION, "answers": self._answers}))
+            with atomic_file(self._state) as new:
+                write_text(new, json.dumps({"format_version": STATE_VERSION, "answers": self._answers}))
+                flush_to_disk(new)
 
     def _here(self, trial: Callable[..., Any], questions: Sequence[dict[str, Any]]) -> Answers:
         return ((at, trial(self._folder, **question)) for at, question in enumerate(questions))

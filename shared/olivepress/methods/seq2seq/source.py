@@ -14,6 +14,7 @@ from olivepress.basics.clips import read_clips
 from olivepress.basics.errors import UsageError
 from olivepress.basics.examples import Example, read_examples
 from olivepress.basics.progress import track
+from olivepress.basics.samples import CHARACTERS_PER_TOKEN
 from olivepress.bundle.seq2seq_files import task_prefixes
 from olivepress.graph.seq2seq.assemble import DECODER_IDS
 from olivepress.methods import probes, reference
@@ -58,9 +59,8 @@ def record(model: Any, tokenizer: Any, examples: Sequence[Example], most_tokens:
     """A prompt is cut to what the model takes."""
     found, longest = [], getattr(model.config, "max_position_embeddings", _LONGEST_PROMPT)
     for example in track(examples, "Running the source model"):
-        inputs = tokenizer(
-            example.input, return_tensors="pt", return_token_type_ids=False, truncation=True, max_length=longest
-        )
+        text = example.input[: CHARACTERS_PER_TOKEN * longest]
+        inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False, truncation=True, max_length=longest)
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": min(most_tokens, longest - 1)}
         result = model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
         reply, logits = result.sequences[0].tolist(), np.concatenate(result.logits)

@@ -20,5 +20,5 @@ class Scorer:
 
     def rates(self, wanted: Sequence[str], got: Sequence[str], languages: Sequence[str | None]) -> tuple[float, float]:
         """WER and CER: all errors over all words, so that a long clip counts for more than a short one."""
-        said, heard = (list(map(self.normalized, side, languages)) for side in (wanted, got))
+        said, heard = (list(map(self.normalized, side, languages, strict=False)) for side in (wanted, got))
         return round(float(jiwer.wer(said, heard)), 4), round(float(jiwer.cer(said, heard)), 4)

@@ -45,7 +45,7 @@ def thin_padding(graph: ir.Graph, checkpoint: Path, sinks: int, stride: int) -> 
         if node in wanted:
             correction, true = wanted[node]
             now = _sum(values, *correction.summands)[-len(kept) :]
-            offsets = np.pad((true[kept] - now).numpy(), ((1, 0), (0, 0)))
+            offsets = np.pad((true[kept.tolist()] - now).numpy(), ((1, 0), (0, 0)))
             correction.table.const_value = ir.tensor(offsets, name=correction.table.name)
     after = [_logits(thinned, window) for window in checked]
     return {"positions_kept": len(kept), "kl": round(mean_kl(torch.cat(after), torch.cat(before)), 5)}

@@ -65,7 +65,7 @@ class QwenSource:
         )
 
     @torch.inference_mode()
-    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]:
+    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
         result = self.read(clips[0], [])
         while True:
             chosen = yield result.logits[:, -1].float().cpu().numpy()

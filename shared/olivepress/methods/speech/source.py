@@ -51,7 +51,7 @@ class SourceModel:
         ids = torch.tensor([attempt.prompt + attempt.written], dtype=torch.int32)
         return {"input_ids": ids, FEATURES: self.features([attempt.window.samples])}
 
-    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int], None]:
+    def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
         encoded, cache = self.encode(clips), None
         chosen: Sequence[int] = [self.tokens.start] * len(clips)
         while True:

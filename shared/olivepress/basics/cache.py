@@ -1,0 +1,98 @@
+"""The folders under `work` in the cache: making them, keeping them while they are used, and removing them.
+
+An entry's lock file is the record that we made it. Whatever else lies in the cache's folder is left alone.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from olivepress.basics import locks
+from olivepress.basics.files import cache_root, files_in, key_of, writing_to
+
+_DAYS_KEPT = 14
+_ENTRY_NAME = re.compile(r"([a-z-]+-)?[0-9a-f]{24}")
+_THIS_PROCESS = uuid.uuid4().hex
+
+
+def _lock_file(folder: Path) -> Path:
+    return cache_root() / "locks" / key_of(str(folder.resolve()))
+
+
+@functools.cache
+def _keep_until_exit(lock_file: Path) -> None:
+    """A command goes on reading an entry after it has let others in."""
+    pin = filelock.FileLock(lock_file.with_suffix(f".{_THIS_PROCESS}"), thread_local=False)
+    pin.acquire()
+    atexit.register(Path(pin.lock_file).unlink, missing_ok=True)
+    atexit.register(pin.release)
+
+
+@contextlib.contextmanager
+def entry(kind: str, key: str) -> Iterator[Path]:
+    """A folder for this process alone while the block lasts. Other users cannot read it."""
+    folder = cache_root() / "work" / f"{kind}-{key}"
+    with locks.exclusive(_lock_file(folder), folder):
+        if kind != "scratch":
+            _keep_until_exit(_lock_file(folder))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.utime(folder)
+        yield folder
+
+
+def made_once(kind: str, key: str, make: Callable[[Path], object]) -> Path:
+    """The folder that `make` filled, now or in an earlier command."""
+    with entry(kind, key) as folder, writing_to(folder):
+        if not (folder / "whole").exists():
+            shutil.rmtree(folder / "partial", ignore_errors=True)
+            (folder / "partial").mkdir()
+            make(folder / "partial")
+            (folder / "partial").rename(folder / "whole")
+    return folder / "whole"
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """In the cache, since the system's folder for such files may be held in memory."""
+    with entry("scratch", key_of(uuid.uuid4().hex)) as folder:
+        try:
+            with writing_to(folder):
+                yield folder
+        finally:
+            remove(folder)
+
+
+def remove(folder: Path) -> None:
+    """An entry whose lock the caller holds."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if not folder.exists():
+        with contextlib.suppress(OSError):
+            _lock_file(folder).unlink()
+
+
+def remove_unused(days: float = _DAYS_KEPT) -> int:
+    """Those that no command has used for so long, and that none uses now. Returns the bytes freed."""
+    freed = 0
+    for folder in sorted((cache_root() / "work").glob("*/")):
+        lock_file = _lock_file(folder)
+        if folder.is_symlink() or not _ENTRY_NAME.fullmatch(folder.name) or not lock_file.exists():
+            continue
+        with contextlib.suppress(filelock.Timeout, FileNotFoundError), filelock.FileLock(lock_file, blocking=False):
+            pins = [pin for pin in lock_file.parent.glob(f"{lock_file.name}.*") if pin.suffix != f".{_THIS_PROCESS}"]
+            # Scratch that nobody holds was left by a killed command, and may hold samples.
+            is_old = folder.name.startswith("scratch-") or time.time() - folder.stat().st_mtime >= days * 86400
+            if is_old and not any(map(locks.is_held, pins)):
+                freed += sum(path.stat().st_size for path in files_in(folder).values())
+                for pin in pins:
+                    pin.unlink()
+                remove(folder)
+    return freed

@@ -1,0 +1,17 @@
+"""Which of a checkpoint's files are its terms. They are published, so `license_key.txt` must not pass for one."""
+
+import itertools
+
+_STEMS = ("license", "licence", "notice", "copying", "use_policy")
+_KINDS = ("apache", "apache-2.0", "bsd", "code", "data", "lesser", "mit", "model", "third-party", "weights")
+_ENDINGS = ("", *(separator + kind for separator in "-_." for kind in _KINDS))
+_NAMES = frozenset(map("".join, itertools.product(_STEMS, _ENDINGS, ("", ".md", ".pdf", ".rst", ".txt"))))
+DOWNLOAD_PATTERNS = [f"{spell(stem)}*" for stem in _STEMS for spell in (str.upper, str.title, str.lower)]
+
+
+def is_licence_file(name: str) -> bool:
+    return name.lower() in _NAMES
+
+
+def resembles_licence_file(name: str) -> bool:
+    return name.lower().startswith(_STEMS) and not is_licence_file(name)
