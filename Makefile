@@ -31,8 +31,9 @@ help:
 	@echo "make publish BUNDLE= REPO=     or ARCHIVE=; options: PUBLIC=1 DRY_RUN=1"
 	@echo "make test | test-slow | test-webgpu | lint | bench | bench-speech | requirements"
 
+# From outside, because in here pyenv would refuse to run any Python but that of .python-version.
 setup:
-	@$(PYTHON) $(CHECKOUT)/tools/install.py
+	@cd / && $(PYTHON) $(CHECKOUT)/tools/install.py
 
 # PyTorch's own CUDA libraries are left out: which of them it needs depends on its build.
 requirements: setup

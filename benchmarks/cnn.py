@@ -13,11 +13,11 @@ from scipy.special import log_softmax
 from tabulate import tabulate
 
 import olivepress
-from olivepress.basics.examples import read_examples
+from olivepress.basics.samples import read_examples
 from olivepress.basics.source import find_source
-from olivepress.methods.image.source import load_module
-from olivepress.runtime.classifier import Preprocessing
+from olivepress.families.cnn.source import load_module
 from olivepress.runtime.sessions import Session
+from olivepress.tasks.image.model import Preprocessing
 
 WORK = Path(__file__).parent / "work" / "cnn"
 PEERS = {

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import olivepress
-from olivepress.methods.vision.pictures import picture
+from olivepress.tasks.vision.pictures import picture
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from memory import save_random, timed_build

@@ -15,13 +15,14 @@ WORK = Path(__file__).parent / "work" / "parity"
 
 def afresh(model):
     from olivepress.basics.source import find_source
-    from olivepress.methods.graph_inputs import sample_feeds
-    from olivepress.methods.parity import trial
-    from olivepress.methods.parity.experiments import Experiment
-    from olivepress.workflow.exports import exported
+    from olivepress.families.decoder import FAMILY
+    from olivepress.interfaces.sources import exported
+    from olivepress.parity import trial
+    from olivepress.parity.experiments import Experiment
 
-    graph, checkpoint = exported(find_source(model))
-    trial.record_reference(graph.parent, sample_feeds(graph, checkpoint, 160, None))
+    folder, checkpoint = exported(find_source(model))
+    graph = folder / "model.onnx"
+    trial.record_reference(graph.parent, FAMILY.task.sample_feeds(graph, checkpoint, 160, None))
     assert trial.run_experiment(graph.parent, asdict(Experiment("fp16")), 10, "cpu")["status"] == "ok"
 
 

@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
+from olivepress.families.decoder.export import export_decoder
 from olivepress.graph import io
 from olivepress.workflow import upstream
-from olivepress.workflow.export import export_decoder
 
 
 def stock_builder(checkpoint: Path, folder: Path, *options: str, precision: str = "int4") -> None:

@@ -11,8 +11,9 @@ import transformers
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from memory import save_random, timed_build
 
-from olivepress.runtime import audio, providers
-from olivepress.runtime.qwen_speech import QwenModel
+from olivepress.families.qwen3_asr.model import QwenModel
+from olivepress.runtime import providers
+from olivepress.tasks.speech import audio
 from tiny_qwen3_asr import FULL, qwen_config, save_tokenizer
 
 WORK = Path(__file__).parent / "work" / "qwen3_asr"

@@ -12,24 +12,25 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import olivepress
 from olivepress.basics.devices import CPU
-from olivepress.basics.examples import read_examples
 from olivepress.basics.files import empty_folder
+from olivepress.basics.samples import read_examples
 from olivepress.basics.source import find_source
 from olivepress.graph import io
-from olivepress.methods.any_graph.tree import load_graph
-from olivepress.methods.search.inputs import Inputs
-from olivepress.methods.search.loss import Reference
-from olivepress.methods.search.subjects import Subject, teacher_forced
+from olivepress.graph.tree import load_graph
 from olivepress.runtime.sessions import Session
-from olivepress.workflow import search_config
+from olivepress.search import config as search_config
+from olivepress.search.config import find_checkpoint, find_graphs
+from olivepress.search.inputs import inputs_for
+from olivepress.search.loss import Reference
+from olivepress.search.subjects import Subject, teacher_forced
 
 WORK = Path(__file__).parent / "work" / "search"
 
 
 def subject_of(config, graphs, samples):
-    checkpoint = search_config.find_checkpoint(config, graphs)
-    inputs = Inputs(load_graph(graphs["encoder"]).graph, checkpoint, config.max_generation_length, config.task)
-    return Subject(inputs.feeds(read_examples(samples)), inputs.rules, True, CPU)
+    checkpoint = find_checkpoint(config, graphs)
+    inputs = inputs_for(load_graph(graphs["encoder"]).graph, checkpoint, config.max_generation_length, config.task)
+    return Subject(inputs.feeds(read_examples(samples)), inputs.writer, True, CPU)
 
 
 def plain_trial(subject, graphs):
@@ -83,10 +84,10 @@ if __name__ == "__main__":
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "olivepress", *command, "--no-resume"], check=True)
     print(f"search: {(seconds := time.perf_counter() - start):.0f} s", flush=True)
-    if not (graphs := search_config.find_graphs(config)):
-        from olivepress.workflow.exports import exported_halves
+    if not (graphs := find_graphs(config)):
+        from olivepress.search.run import exported_graphs
 
-        graphs = exported_halves(find_source(config.model_dir))
+        graphs = exported_graphs(find_source(config.model_dir))
     searched = subject_of(config, graphs, config.samples_jsonl)
     if config.onnx_dir:
         trial, exports["quantize_dynamic"] = plain_trial(searched, graphs)

@@ -18,14 +18,14 @@ import peers
 from tabulate import tabulate
 
 import olivepress
-from olivepress.basics.clips import read_clips
 from olivepress.basics.devices import CPU
 from olivepress.basics.progress import logged, track
 from olivepress.basics.source import find_source
 from olivepress.bundle import contents
-from olivepress.methods.speech import HELD_OUT
-from olivepress.methods.speech.error_rates import Scorer
-from olivepress.runtime import audio, providers
+from olivepress.runtime import providers
+from olivepress.tasks.speech import audio
+from olivepress.tasks.speech.proof import Scorer
+from olivepress.tasks.speech.samples import HELD_OUT, read_clips
 
 WORK = Path(__file__).parent / "work"
 PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
@@ -115,7 +115,7 @@ def main() -> None:
 
 def as_wav(path: Path, folder: Path) -> Path:
     """GenAI does not read Opus."""
-    from olivepress.runtime.speech import wav_bytes
+    from olivepress.families.whisper.model import wav_bytes
 
     (target := folder / f"{path.stem}.wav").write_bytes(wav_bytes(next(audio.windows(path)).samples))
     return target

@@ -22,14 +22,16 @@ from tabulate import tabulate
 from olivepress.basics.devices import CPU
 from olivepress.basics.files import read_json, read_text, write_json
 from olivepress.basics.progress import logged, say
-from olivepress.basics.samples import read_samples
 from olivepress.basics.source import find_source
 from olivepress.bundle import report
-from olivepress.methods import fidelity, probes, reference
-from olivepress.methods.expectations import Passage
-from olivepress.methods.quantize import calibration_text
+from olivepress.checks import reference
 from olivepress.runtime import providers
-from olivepress.runtime.text import TextModel
+from olivepress.tasks.text import logits as fidelity
+from olivepress.tasks.text import probes
+from olivepress.tasks.text.calibration import windows_from_samples
+from olivepress.tasks.text.logits import Passage
+from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.samples import read_samples
 
 WORK = Path(__file__).parent / "work"
 WINDOW = 512
@@ -42,7 +44,7 @@ def makers(options: argparse.Namespace, checkpoint: Path) -> dict[str, Callable[
 
     def olive_best(folder: Path) -> None:
         tokenizer = reference.load_tokenizer(checkpoint)
-        windows = calibration_text.windows_from_samples(read_samples(options.samples), tokenizer, 32, WINDOW, 0)
+        windows = windows_from_samples(read_samples(options.samples), tokenizer, 32, WINDOW, 0)
         peers.olive_best(checkpoint, folder, windows)
 
     found = {"olivepress default": ours, "olivepress quick": partial(ours, effort="quick")}

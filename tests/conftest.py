@@ -35,13 +35,13 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def one_footprint_for_each_task():
     """Each takes a fresh process, and one tiny model's is like another's."""
-    from olivepress.bundle.plain import task_of
-    from olivepress.runtime import footprint
+    from olivepress.checks import footprint
+    from olivepress.interfaces.registry import family_of_bundle
 
     measure, known = footprint.measure, {}
 
     def once(bundle, provider, threads):
-        if (key := (task_of(bundle), provider)) not in known:
+        if (key := (family_of_bundle(bundle).name, provider)) not in known:
             known[key] = measure(bundle, provider, threads)
         return known[key]
 
@@ -60,7 +60,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def exported(checkpoint, tmp_path_factory):
     """exported("qwen3") is its float32 GenAI bundle."""
-    from olivepress.workflow.export import export_decoder
+    from olivepress.families.decoder.export import export_decoder
 
     @functools.cache
     def export(kind="llama"):
@@ -169,7 +169,7 @@ def cli(*arguments, **options):
 
 def run_card(bundle, folder):
     """What the code in a bundle's model card prints."""
-    from olivepress.methods.image.pictures import scene
+    from olivepress.tasks.image.samples import scene
     from sounds import CLIPS, samples_of, write_audio
 
     copy = shutil.copytree(bundle, folder / "card")

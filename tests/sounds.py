@@ -6,9 +6,8 @@ import av
 import numpy as np
 from scipy.signal import resample_poly
 
-from olivepress.basics.clips import read_clips
-from olivepress.methods.speech import HELD_OUT
-from olivepress.runtime import audio
+from olivepress.tasks.speech import audio
+from olivepress.tasks.speech.samples import HELD_OUT, read_clips
 
 CLIPS = read_clips(HELD_OUT)
 CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "mp3", ".ogg": "libopus", ".m4a": "aac"}

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from piper import PiperVoice, SynthesisConfig
 from scipy import signal
 
-FOLDER = Path(__file__).parents[1] / "shared/olivepress/methods/speech"
+FOLDER = Path(__file__).parents[1] / "shared/olivepress/tasks/speech/clips"
 VOICES = (
     "en_US/john/medium/en_US-john-medium",
     "en_GB/cori/high/en_GB-cori-high",

@@ -7,17 +7,9 @@ from typing import Any
 
 from olivepress.basics.devices import DEVICES, Device
 from olivepress.basics.errors import UsageError, first_line, nearest
-from olivepress.workflow.plan import exporter_for
+from olivepress.interfaces import registry
 
 DRIVER = "optimize.py"
-_BY_EXPORTER = {
-    "ExportDecoder": "llm",
-    "ExportWhisper": "whisper",
-    "ExportQwen3Asr": "qwen3_asr",
-    "ExportMinistralDecoder": "ministral",
-    "ExportSeq2Seq": "seq2seq",
-    "ExportClassifier": "cnn",
-}
 
 
 @dataclass(frozen=True)
@@ -60,14 +52,14 @@ class RecipeFolder:
         """By a checkpoint's config.json."""
         wanted, kind = self.recipe.model_types, config.get("model_type")
         if wanted and kind not in wanted:
-            raise UsageError(
-                f"The recipe {self.name} builds {' and '.join(wanted)} models, not {kind}. Try {recipe_for(config)}."
-            )
+            with registry.recipe_in_use(None):
+                hint = f"Try {recipe_for(config)}."
+            raise UsageError(f"The recipe {self.name} builds {' and '.join(wanted)} models, not {kind}. {hint}")
 
 
 def recipe_for(config: dict[str, Any]) -> str:
     """The built-in recipe for a checkpoint's config.json."""
-    return "gpt2" if config.get("model_type") == "gpt2" else _BY_EXPORTER[exporter_for(config)]
+    return registry.family_for(config).recipe_for(config)
 
 
 def recipe_paths() -> dict[str, Path]:

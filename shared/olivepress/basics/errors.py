@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 class OlivepressError(Exception):
@@ -33,3 +37,19 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def validated[T: BaseModel](model: type[T], given: dict[str, Any], where: str = "") -> T:
+    import pydantic
+
+    try:
+        return model(**given)
+    except pydantic.ValidationError as error:
+        problem = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
+        key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if problem["type"] == "extra_forbidden":
+            raise UsageError(
+                f"{where}{': ' if where else ''}unknown key {key!r}. {nearest(key, model.model_fields)}"
+            ) from None
+        place = ("." if ": " in where else ": ").join(filter(None, (where, key)))
+        raise UsageError(f"{place}: {message}." if place else f"{message}.") from None

@@ -1,7 +1,9 @@
-"""Users' sample files: plain text, or JSON Lines of texts and chats."""
+"""Users' sample files: JSON Lines, a folder of media, and the rows that any graph takes."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,9 @@ Sample = str | Messages
 MAX_BYTES = 200_000_000
 CHARACTERS_PER_TOKEN = 64
 """More than any ordinary text has, so a longer text cannot fit and need not be tokenized to know it."""
-
-
-def read_samples(path: Path) -> list[Sample]:
-    text = read_sample_text(path)
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not text.lstrip().startswith('{"'):
-        return [text.lstrip("\n").rstrip()]
-    return parse_lines(path, text, _parse)
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+_INPUTS = ("input", "input_prompt", "prompt", "audio", "image", "tensors")
+_REFERENCES = ("ground_truth", "reference", "label", "text")
 
 
 def read_sample_text(path: Path) -> str:
@@ -62,22 +60,22 @@ def fields_of(row: Any) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in row.items() if value is not None}
 
 
-def _parse(row: Any) -> Sample:
-    fields = fields_of(row)
-    text, messages = fields.get("text"), fields.get("messages")
-    if isinstance(text, str) and messages is None:
-        return text
-    if not (isinstance(messages, list) and messages and text is None):
-        raise ValueError(f'needs either "text" (a string) or "messages" (a list). Its keys are {list(row)}.')
-    turns = [fields_of(message) for message in messages]
-    if not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
-        raise ValueError('each message needs a "role" and a "content", both strings.')
-    return [{"role": turn["role"].lower(), "content": turn["content"]} for turn in turns]
-
-
-def visible_files(folder: Path) -> list[Path]:
-    """macOS leaves a hidden ._ twin beside each file that it copies to another kind of disk."""
-    return [file for name, file in files_in(folder.absolute()).items() if "/." not in f"/{name}"]
+def read_rows[T](
+    path: Path, parse: Callable[[Path, Any], T], media: str = "", suffixes: Collection[str] = ()
+) -> list[T]:
+    """JSON Lines, whose rows `parse` gets with their folder. A file with one of `suffixes` is the row {media: file}."""
+    path = path.absolute()
+    if path.is_file() and path.suffix.lower() in suffixes:
+        return [parse(path.parent, {media: path.name})]
+    if not (suffixes and path.is_dir()):
+        return parse_lines(path, read_sample_text(path), partial(parse, path.parent))
+    # macOS leaves a hidden ._ twin beside each file that it copies to another kind of disk.
+    names = [
+        name for name, file in files_in(path).items() if file.suffix.lower() in suffixes and "/." not in f"/{name}"
+    ]
+    if not names:
+        raise UsageError(f"{path} holds no {media} files ({' '.join(sorted(suffixes))}).")
+    return [parse(path, {media: f"./{name}"}) for name in names]
 
 
 def require_prompt(text: str, most_tokens: int) -> None:
@@ -88,3 +86,43 @@ def require_prompt(text: str, most_tokens: int) -> None:
         require_whole_characters(text)
     except ValueError as error:
         raise UsageError(f"The prompt is not UTF-8 text: {error}") from None
+
+
+@dataclass(frozen=True)
+class Example:
+    """Has one of the first four."""
+
+    input: Any = None
+    """Text, or nested lists of numbers, or such lists by the names of a graph's inputs."""
+    audio: Path | None = None
+    image: Path | None = None
+    tensors: Path | None = None
+    """A .npz file with an array for each input."""
+    reference: str | None = None
+    language: str | None = None
+
+    @property
+    def file(self) -> Path | None:
+        return self.audio or self.image or self.tensors
+
+
+def read_examples(path: Path) -> list[Example]:
+    """Also from a folder of images, or from one."""
+    return read_rows(path, _parse, "image", IMAGE_SUFFIXES)
+
+
+def _parse(folder: Path, row: Any) -> Example:
+    fields = fields_of(row)
+    given = [key for key in _INPUTS if key in fields]
+    if not given or any(fields[key] != fields[given[0]] for key in given):
+        raise ValueError(f"needs exactly one of {', '.join(_INPUTS)}. Its keys are {list(row)}.")
+    reference = next((fields[key] for key in _REFERENCES if key in fields), None)
+    if not isinstance(reference, str | int | None) or not isinstance(fields.get("language"), str | None):
+        raise ValueError("a reference or a label must be a string or a whole number, and a language a string.")
+    kind, rest = (
+        given[0],
+        {"reference": None if reference is None else str(reference), "language": fields.get("language")},
+    )
+    if kind in _INPUTS[:3]:
+        return Example(fields[kind], **rest)  # type: ignore[arg-type]
+    return Example(**{kind: file_beside(folder, str(fields[kind]), kind)}, **rest)  # type: ignore[arg-type]

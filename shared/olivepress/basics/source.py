@@ -2,9 +2,9 @@
 
 import glob
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from olivepress.basics import licences
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
@@ -15,8 +15,6 @@ _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
 GIVEN_GRAPH = "source.onnx"
 """Stands for the weights where the user gave an ONNX file or a PyTorch module."""
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-# The Hub still serves these under the ids that they had before every model had an owner.
-_OWNERLESS = re.compile(r"(distil)?gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)")
 _SECONDS_TO_ANSWER = 10
 
 
@@ -27,6 +25,12 @@ class Source:
     revision: str
     """The Hub commit, or a digest of the folder's contents."""
     folder: Path | None = None
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self.describe() / "config.json")
+
+    def has_changed(self) -> bool:
+        return self.folder is not None and local_revision(self.folder) != self.revision
 
     def describe(self) -> Path:
         """A folder with the configuration and tokenizer, which are enough to tell whether a build can work."""
@@ -86,7 +90,7 @@ def find_source(model: str, revision: str | None = None) -> Source:
         if revision:
             raise UsageError(f"A revision has no effect on the local folder {model}.")
         return Source(Path(os.path.abspath(folder)).name, local_revision(folder), folder.resolve())
-    name = model if _OWNERLESS.fullmatch(model) else hub_id(model)
+    name = hub_id(model)
     if name is None or name.count("/") > 1:
         hint = "" if folder.exists() else f" For a model on the Hub, write {PREFIX}OWNER/NAME."
         raise UsageError(f"{model} is not a folder with a config.json.{hint}")

@@ -1,5 +1,7 @@
-"""The code and packages that decide what a build produces."""
+"""The code and packages that a build runs on."""
 
+import os
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -20,3 +22,11 @@ def toolchain_key() -> str:
     package = Path(__file__).parents[1]
     code = [(name, file_digest(path)) for name, path in files_in(package).items() if path.suffix != ".pyc"]
     return key_of(code, package_versions())
+
+
+def silence_runtimes() -> None:
+    """Turn telemetry off. A runtime that the caller imported first has read the variables, so it is told directly."""
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OLIVE_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+    for name in ("onnxruntime", "onnxruntime_genai"):
+        if name in sys.modules:
+            sys.modules[name].disable_telemetry_events()

@@ -1,5 +1,6 @@
 """Which files a bundle needs, how large it is, and whether they are whole."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,7 +12,6 @@ from olivepress.basics.source import refuse_lfs_pointer
 from olivepress.bundle import genai_config, plain, tokenizer
 from olivepress.bundle.plain import graph_names
 from olivepress.graph import io
-from olivepress.graph.whisper import thin
 
 
 def _weights(bundle: Path, graph_name: str) -> list[ir.TensorProtocol]:
@@ -58,23 +58,14 @@ def tensors_by_size(bundle: Path) -> list[ir.TensorProtocol]:
     return sorted(tensors, key=lambda tensor: -tensor.nbytes)
 
 
-def is_exact(bundle: Path) -> bool:
-    """Whether the bundle should match its source to within float32 rounding."""
-    tensors = [tensor for tensor in tensors_by_size(bundle) if len(tensor.shape) > 1]
+def is_float32(bundle: Path) -> bool:
+    matrices = [tensor for tensor in tensors_by_size(bundle) if len(tensor.shape) > 1]
     outputs = [output for name in graph_names(bundle) for output in io.load(bundle / name).graph.outputs]
-    is_thinned = any(thin.OFFSETS in str(tensor.name) for tensor in tensors)
-    types = {tensor.dtype for tensor in tensors[:16]} | {output.dtype for output in outputs}
-    return not is_thinned and types == {ir.DataType.FLOAT}
+    return {tensor.dtype for tensor in matrices[:16]} | {output.dtype for output in outputs} == {ir.DataType.FLOAT}
 
 
-def settings_files(folder: Path) -> list[str]:
-    names = [plain.FILE if plain.is_plain(folder) else genai_config.FILE, *tokenizer.FILES]
-    if plain.task_of(folder) in ("speech", "seq2seq"):
-        names += [
-            genai_config.AUDIO_PROCESSOR,
-            genai_config.GENERATION,
-            *tokenizer.MARIAN_FILES * plain.is_plain(folder),
-        ]
+def settings_files(folder: Path, others: Sequence[str] = ()) -> list[str]:
+    names = [plain.FILE if plain.is_plain(folder) else genai_config.FILE, *tokenizer.FILES, *others]
     return [name for name in names if (folder / name).exists()]
 
 
@@ -84,7 +75,7 @@ def copy_graph(folder: Path, target: Path) -> None:
         copy_plain(path, target / path.name)
 
 
-def copy_needed(folder: Path, bundle: Path) -> None:
+def copy_needed(folder: Path, bundle: Path, others: Sequence[str] = ()) -> None:
     """Plain copies of what GenAI reads, and nothing else that the tools left in the folder."""
-    for name in [*model_files(folder), *settings_files(folder)]:
+    for name in [*model_files(folder), *settings_files(folder, others)]:
         copy_plain(folder / name, bundle / name)

@@ -36,11 +36,11 @@ def drop_local_paths(bundle: Path) -> None:
         write_json(path, {key: own for key, own in settings.items() if key not in local})
 
 
-def describe_for_foundry(bundle: Path, name: str, device: str) -> None:
+def describe_for_foundry(bundle: Path, name: str, device: str, takes_prompts: bool) -> None:
     if plain.is_plain(bundle):
         return
     described: dict[str, object] = {"Name": re.sub(r"[^\w.-]+", "-", f"{name.split('/')[-1]}-{device}").lower()}
-    if plain.task_of(bundle) != "speech":
+    if takes_prompts:
         prompt = "{Content}"
         if tokenizer.has_chat_template(bundle):
             import transformers

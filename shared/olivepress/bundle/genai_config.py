@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from olivepress.basics.devices import CPU, DEVICES, Device
 from olivepress.basics.errors import OlivepressError, UsageError
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 FILE = "genai_config.json"
 AUDIO_PROCESSOR, GENERATION = "audio_processor_config.json", "generation_config.json"
 IMAGE_PROCESSOR = "processor_config.json"
-# GenAI has no type for Qwen3-ASR, and this one has the same three graphs.
-QWEN3_ASR = "lfm2_audio"
 Config = dict[str, Any]
 _LONGEST_DEFAULT, _SHORTEST_DEFAULT = 4096, 1024
 _CACHE_BYTES = 512 * 2**20
@@ -41,13 +39,13 @@ def model_type(bundle: Path) -> str:
     return str(read(bundle)["model"].get("type"))
 
 
-def task_of(bundle: Path) -> Literal["text", "speech", "vision"]:
-    kind = model_type(bundle)
-    return "speech" if kind in ("whisper", QWEN3_ASR) else "vision" if kind == "mistral3" else "text"
+def model_settings(folder: Path) -> Config:
+    """Empty where a graph has no such file beside it."""
+    return read(folder)["model"] if (folder / FILE).exists() else {}
 
 
-def is_speech(bundle: Path) -> bool:
-    return task_of(bundle) == "speech"
+def head_size(folder: Path) -> int:
+    return int(model_settings(folder).get("decoder", {}).get("head_size", 0))
 
 
 def operations(steps: dict[str, Config]) -> list[Config]:

@@ -26,6 +26,14 @@ class Manifest:
     steps: dict[str, Any]
     """What each pass noted."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    family: str = ""
+    configs: dict[str, Any] = field(default_factory=dict)
+    """As they ran, by their stems."""
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """The notes on the main graph's matrices. An earlier config's steps have its stem before their names."""
+        return next((notes for name, notes in self.steps.items() if "matrices" in notes and "." not in name), {})
 
 
 def write(bundle: Path, manifest: Manifest) -> None:
@@ -44,12 +52,22 @@ def read(bundle: Path) -> Manifest | None:
     stored = read_json(bundle / FILE)
     if stored.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise OlivepressError(f"{bundle / FILE} has format {stored['format_version']}. Upgrade olivepress to read it.")
+    stored = {"family": "", "configs": {}} | stored
     try:
         known = {entry.name: stored[entry.name] for entry in fields(Manifest)}
     except KeyError as error:
         raise OlivepressError(f"{bundle / FILE} is not a whole manifest: it lacks {error}.") from None
     known["checks"] = [Check(**check) for check in stored["checks"]]
     return Manifest(**known)
+
+
+def origin(bundle: Path) -> dict[str, Any]:
+    """Its `recipe` and `family`. A bundle runs whatever state its manifest is in."""
+    try:
+        stored = read_json(bundle / FILE)
+    except OlivepressError, OSError:
+        return {}
+    return {key: stored.get(key) for key in ("recipe", "family")}
 
 
 def changed_files(bundle: Path, manifest: Manifest) -> list[str]:

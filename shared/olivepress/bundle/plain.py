@@ -1,7 +1,7 @@
 """inference.json describes a bundle that GenAI has no model type for, and that ONNX Runtime runs by itself."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from olivepress.basics.devices import Device, device_named
 from olivepress.basics.errors import OlivepressError
@@ -10,7 +10,6 @@ from olivepress.bundle import genai_config
 
 FILE = "inference.json"
 FORMAT_VERSION = 1
-Task = Literal["text", "speech", "vision", "seq2seq", "image"]
 
 
 def is_plain(bundle: Path) -> bool:
@@ -28,11 +27,6 @@ def read(bundle: Path) -> dict[str, Any]:
 
 def write(bundle: Path, settings: dict[str, Any]) -> None:
     write_json(bundle / FILE, {"format_version": FORMAT_VERSION} | settings)
-
-
-def task_of(bundle: Path) -> Task:
-    """Of any bundle."""
-    return read(bundle)["task"] if is_plain(bundle) else genai_config.task_of(bundle)
 
 
 def device_of(bundle: Path) -> Device:

@@ -4,7 +4,7 @@ import io
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import matplotlib
@@ -18,17 +18,21 @@ from olivepress.basics.ownership import output_file, write_output
 from olivepress.bundle import contents
 from olivepress.bundle.manifest import Manifest
 
+if TYPE_CHECKING:
+    from olivepress.interfaces.task import Task
+
 FILE = "report.html"
 OURS = "#556b2f"
 _TENSORS_SHOWN = 8
 
 
-def write(bundle: Path, made: Manifest) -> None:
-    quantized = made.steps.get("QuantizeWeights", {})
+def write(bundle: Path, made: Manifest, task: Task) -> None:
+    quantized = made.quantization
     tensors = contents.tensors_by_size(bundle)
     page = render(
         "bundle",
         made=made,
+        task=task,
         matrices=quantized.get("matrices", []),
         curve=quantized.get("curve") and Markup(svg(lambda axes: _draw_curve(axes, quantized, made.figures))),
         bits=quantized and Markup(svg(lambda axes: _draw_bits(axes, quantized["matrices"]))),

@@ -10,7 +10,6 @@ from olivepress.basics.files import read_json, read_text, write_json, write_text
 
 MODEL, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 FILES = (MODEL, CONFIG, TEMPLATE)
-MARIAN_FILES = ("source.spm", "target.spm", "vocab.json", "target_vocab.json")
 
 
 def save(tokenizer: Any, folder: Path) -> None:
@@ -30,7 +29,7 @@ def save(tokenizer: Any, folder: Path) -> None:
 
 
 def plain_tokenizer(folder: Path) -> tuple[Callable[[str], list[int]], Callable[[list[int]], str]]:
-    """Encoding and decoding without GenAI. Only Marian has no tokenizer.json, and pays for importing transformers."""
+    """Encoding and decoding without GenAI. A model with no tokenizer.json pays for importing transformers."""
     if not (folder / MODEL).exists():
         import transformers
 

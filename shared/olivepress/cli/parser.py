@@ -1,23 +1,16 @@
 """Every command's flags."""
 
 import argparse
-import math
 from collections.abc import Callable
 from typing import Any
 
 import olivepress
 from olivepress.cli import verbs
+from olivepress.interfaces import registry
+from olivepress.interfaces.task import positive
 
+_RECIPE = "for a bundle whose family is in a recipe that is not under ./recipes"
 _SAMPLES = "text, JSON Lines, or a folder of audio or images"
-
-
-def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def positive_number(text: str) -> float:
-        if not 0 < kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-        return kind(text)
-
-    return positive_number
 
 
 def parser() -> argparse.ArgumentParser:
@@ -30,11 +23,12 @@ def parser() -> argparse.ArgumentParser:
         own.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
         if runs:
             own.add_argument("--provider", choices=["cpu", "cuda", "webgpu"], help="default: the bundle's, if present")
+            own.add_argument("--recipe", help=_RECIPE)
         return own.add_argument
 
     samples = {"metavar": "FILE", "help": _SAMPLES}
-    max_kl = {"type": _positive(float), "metavar": "NATS", "help": "fail above this KL divergence from the source"}
-    threads = {"type": _positive(int), "metavar": "N", "help": "default: one for each core"}
+    max_kl = {"type": positive(float), "metavar": "NATS", "help": "fail above this KL divergence from the source"}
+    threads = {"type": positive(int), "metavar": "N", "help": "default: one for each core"}
     verb("list", verbs.list_recipes, "list the recipes")
 
     add = verb("build", verbs.build, "build a bundle and prove it against its source")
@@ -45,29 +39,14 @@ def parser() -> argparse.ArgumentParser:
     add("--skip-export", action="store_true", default=None, help="keep the graphs and rewrite only the configs")
     add("--output", "--models-dir", metavar="DIR", help="default: bundles/RECIPE/DEVICE")
     add("--samples", **samples)
-    add("--max-size", type=_positive(float), metavar="MB", help="make the best bundle that fits")
+    add("--max-size", type=positive(float), metavar="MB", help="make the best bundle that fits")
     add("--effort", choices=["quick", "standard", "best"], help="quick does not calibrate; best also distils")
     add("--max-kl", **max_kl)
 
-    add = verb("run", verbs.run, "generate text, chat, transcribe --audio, or classify --image", runs=True)
+    add = verb("run", verbs.run, "use a bundle; which flags apply depends on its task", runs=True)
     add("bundle")
-    add("--prompt", metavar="TEXT")
-    add("--system", metavar="TEXT", help="a system prompt")
-    add("--max-new-tokens", type=_positive(int), metavar="N", help="default: 256")
-    add("--temperature", type=float, help="0 is greedy; default: the checkpoint's setting")
-    add("--seed", type=int)
-    add(
-        "--image", nargs="+", action="extend", metavar="FILE", help="classify these, or show them with the first prompt"
-    )
-    add("--top", type=_positive(int), metavar="N", help="classes to show; default: 5")
-    add("--audio", nargs="+", action="extend", metavar="FILE", help="transcribe these")
-    add("--language", metavar="CODE", help="such as en or de; default: detected for each file")
-    add("--context", metavar="TEXT", help="for Qwen3-ASR: names and terms that the audio may hold")
-    add("--translate", action="store_true", default=None, help="into English")
-    add("--timestamps", action="store_true", default=None, help="time each phrase")
-    add("--format", type=str.lower, choices=["text", "json", "srt", "vtt"], help="default: text")
-    add("--output-dir", metavar="DIR", help="write one transcript for each file here")
-    add("--batch-size", type=_positive(int), metavar="N", help="windows at once; default: by the model's size")
+    for name, keywords in {name: flag for task in registry.tasks() for name, flag in task.run_flags.items()}.items():
+        add(f"--{name.replace('_', '-')}", **keywords)
     add("--threads", **threads)
 
     add = verb("verify", verbs.verify, "check a GenAI bundle, from any tool, against its source", runs=True)
@@ -78,7 +57,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = verb("bench", verbs.bench, "time bundles side by side", runs=True)
     add("bundles", nargs="+", metavar="bundle")
-    add("--rounds", type=_positive(int), metavar="N", help="default: 5")
+    add("--rounds", type=positive(int), metavar="N", help="default: 5")
     add("--threads", **threads)
 
     add = verb("quantize", verbs.quantize, "quantize the weights of one graph in a folder, and copy the rest")
@@ -103,7 +82,7 @@ def parser() -> argparse.ArgumentParser:
         return f"--{name}", f"--{name.replace('_', '-')}"
 
     def add_workers(add: Callable[..., Any]) -> None:
-        add("--workers", type=_positive(int), metavar="N", help="processes; default: one for each core")
+        add("--workers", type=positive(int), metavar="N", help="processes; default: one for each core")
         add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
 
     add = verb("search", verbs.search, "find the few nodes that dynamic int8 must spare")
@@ -124,8 +103,8 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--recipe", help="take this recipe's model, unless -m names another")
     add("--csv", metavar="FILE", help="default: parity.csv")
-    add(*both("test_cases"), type=_positive(int), metavar="N", help="inputs in each run; default: 16 for text")
-    add("--runs", type=_positive(int), metavar="N", help="default: 10")
+    add(*both("test_cases"), type=positive(int), metavar="N", help="inputs in each run; default: 16 for text")
+    add("--runs", type=positive(int), metavar="N", help="default: 10")
     add(*both("use_gpu"), action="store_true", help="true float16 on CUDA or WebGPU; default: emulated on the CPU")
     add("--all", action="store_true", help="add three sweeps over the op types")
     add(*both("skip_test"), action="store_true", help="only rank the table in --csv")
@@ -142,7 +121,7 @@ def parser() -> argparse.ArgumentParser:
     add("--samples", **samples)
     add("--model", metavar="SOURCE", help="the float source; default: the one that the bundle names")
     add("--recipe", help="the one that built the bundle, if its name does not find it")
-    add("--cases", type=_positive(int), metavar="N", help="samples to use; default: 8")
+    add("--cases", type=positive(int), metavar="N", help="samples to use; default: 8")
     add("--plot", metavar="FILE", help="default: trace.svg")
 
     add = verb("new", verbs.new, "copy a recipe for another model, into recipes/NAME")
@@ -154,6 +133,7 @@ def parser() -> argparse.ArgumentParser:
     add("bundle")
     add("--repo", metavar="OWNER/NAME")
     add("--archive", metavar="FILE", help=".zip, .tar or .tar.gz")
+    add("--recipe", help=_RECIPE)
     add("--public", action="store_true", help="default: private")
     add("--dry-run", action="store_true", help="only list what would go")
 

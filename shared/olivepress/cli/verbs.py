@@ -1,20 +1,17 @@
 """Call the Python function of each verb, and print its result."""
 
 import json
-import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import olivepress
 from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import say
-from olivepress.bundle import plain
-from olivepress.publishing.fetch import local_bundle
+from olivepress.commands.bundles import found_bundle
+from olivepress.interfaces.task import Task
 
-_TEXT_FLAGS = ("prompt", "image", "system", "max_new_tokens", "temperature", "seed")
-_SPEECH_FLAGS = ("language", "context", "translate", "timestamps", "format", "output_dir", "batch_size")
+_COMMON_FLAGS = {"provider", "threads", "recipe"}
 
 
 def _print_json(result: Any) -> None:
@@ -31,23 +28,15 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     print(tabulate(rows, headers))
 
 
-def _print_figures(figures: dict[str, Any]) -> None:
-    print(f"  size      {figures['megabytes']:.1f} MB")
-    same = "top-1 agreement {top1_agreement:.1%}" if "images" in figures else "same top token {same_top_token:.0%}"
-    print(f"  fidelity  KL {{kl}}, {same}".format(**figures))
-    if "bleu" in figures:
-        print("  BLEU      {bleu:.1f} (source: {source_bleu:.1f})".format(**figures))
-    if figures.get("accuracy") is not None:
-        print("  answers   {accuracy:.1%} right (source: {source_accuracy:.1%})".format(**figures))
-    if "wer" in figures:
-        print("  words     WER {wer:.2%}, CER {cer:.2%} (source: {source_wer:.2%}, {source_cer:.2%})".format(**figures))
-        speed = "{audio_seconds_per_second:.0f} s of audio a second"
-    elif "images" in figures:
-        slower = ", which is slower" if figures["images_per_second"] < figures["source_images_per_second"] else ""
-        speed = f"{{images_per_second:.0f}} images/s{slower}; the source has {{source_images_per_second:.0f}}"
-    else:
-        speed = "{prefill_tokens_per_second:.0f} tokens/s prefill, {decode_tokens_per_second:.0f} decode"
-    print(f"  speed     {speed} ({{provider}}, {{threads}} threads)".format(**figures))
+def _print_lines(lines: Mapping[str, str]) -> None:
+    for label, text in lines.items():
+        print(f"  {label:10}{text}")
+
+
+def _print_figures(figures: dict[str, Any], task: Task) -> None:
+    lines = {"size": f"{figures['megabytes']:.1f} MB", **task.summary(figures)}
+    speed = lines.pop("speed")
+    _print_lines(lines | {"speed": f"{speed} ({figures['provider']}, {figures['threads']} threads)"})
 
 
 def list_recipes(as_json: bool) -> None:
@@ -65,86 +54,33 @@ def build(as_json: bool, **options: Any) -> None:
         _print_json({"bundle": str(built.path), "was_up_to_date": built.was_up_to_date, **asdict(made)})
         return
     print(f"{built.path} {'is up to date' if built.was_up_to_date else 'is ready'}")
-    _print_figures(made.figures)
-    for notes in (notes for notes in made.steps.values() if "left_in_float" in notes):
-        folded = {"BatchNorm": made.steps.get("PrepareClassifier", {}).get("batch_norms_folded", 0)}
-        print("  fused    ", ", ".join(f"{count} {kind}" for kind, count in (folded | notes["fused"]).items()))
-        print(
-            "  in float ",
-            ", ".join(f"{count} {kind}" for kind, count in Counter(notes["left_in_float"].values()).items())
-            or "nothing",
-        )
-    providers = sorted({check.provider for check in made.checks if check.provider})
-    print(f"  checks    all {len(made.checks)} passed, on {' and '.join(providers)}; see report.html")
-    labels = ("said", "heard") if "wer" in made.figures else ("prompt", "reply")
-    for label, key in zip(labels, ("prompt", "bundle"), strict=True):
-        print(f"  {label:10}{' '.join(made.replies[0][key].split())}")
+    with found_bundle(built.path, recipe=options["recipe"]) as (_, family):
+        _print_figures(made.figures, family.task)
+        _print_lines(family.summary(made.steps))
+    providers = " and ".join(sorted({check.provider for check in made.checks if check.provider}))
+    _print_lines({"checks": f"all {len(made.checks)} passed, on {providers}; see report.html"})
+    texts = (" ".join(made.replies[0][key].split()) for key in ("prompt", "bundle"))
+    _print_lines(dict(zip(family.task.reply_labels, texts, strict=True)))
 
 
-def _typed_prompts() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        say("Type a message. Ctrl-D ends the chat.")
-    while True:
-        print("> " if interactive else "", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield line.rstrip("\r\n")
+def run(as_json: bool, bundle: str, **options: Any) -> None:
+    with found_bundle(bundle, options.get("provider"), options.get("recipe")) as (folder, family):
+        task = family.task
+        for flag in sorted(options.keys() - task.run_flags.keys() - _COMMON_FLAGS):
+            raise UsageError(f"--{flag.replace('_', '-')} has no effect on {bundle}, which {task.purpose}.")
+        task.run(folder, as_json, **options)
 
 
-def run(as_json: bool, **options: Any) -> None:
-    options["bundle"] = local_bundle(options["bundle"], options.get("provider"))
-    if "image" in options and plain.task_of(options["bundle"]) == "image":
-        return _classify(as_json, **options)
-    if "top" in options:
-        raise UsageError("--top has an effect only with an image classifier and --image.")
-    has_audio = "audio" in options
-    for flag in options.keys() & (_TEXT_FLAGS if has_audio else _SPEECH_FLAGS):
-        raise UsageError(f"--{flag.replace('_', '-')} has no effect {'with' if has_audio else 'without'} --audio.")
-    return (_transcribe if has_audio else _chat)(as_json, **options)
-
-
-def _classify(as_json: bool, bundle: str, image: list[str], **options: Any) -> None:
-    for flag in options.keys() - {"top", "provider", "threads"}:
-        raise UsageError(f"--{flag.replace('_', '-')} has no effect on an image classifier.")
-    for found in olivepress.classify(bundle, *image, **options):
-        if as_json:
-            _print_json(found)
-        else:
-            print(found["image"], *(f"{own['probability']:8.1%}  {own['label']}" for own in found["classes"]), sep="\n")
-
-
-def _transcribe(as_json: bool, **options: Any) -> None:
-    if as_json and options.setdefault("format", "json") != "json":
-        raise UsageError(f"--json contradicts --format {options['format']}.")
-    for text in olivepress.write_transcripts(**options):
-        print(text, end="", flush=True)
-
-
-def _chat(as_json: bool, prompt: str | None = None, image: Sequence[str] = (), **options: Any) -> None:
-    conversation = olivepress.chat(**options)
-    for text in _typed_prompts() if prompt is None else [prompt]:
-        for piece in conversation.stream(text, image):
-            print("" if as_json else piece, end="", flush=True)
-        image = ()
-        if as_json:
-            _print_json(conversation.last)
-        else:
-            print(flush=True)
-            if conversation.last["ended_by"] == "length":
-                say(f"[cut off after {conversation.last['new_tokens']} tokens; see --max-new-tokens]")
-
-
-def verify(as_json: bool, **options: Any) -> int:
-    verdict = olivepress.verify(**options)
+def verify(as_json: bool, bundle: str, **options: Any) -> int:
+    with found_bundle(bundle, options.get("provider"), options.get("recipe")) as (folder, family):
+        verdict = olivepress.verify(folder, **options)
     if as_json:
         _print_json({"passed": verdict.passed, **asdict(verdict)})
     else:
         for check in verdict.checks:
             print("ok    " if check.passed else "FAILED", check)
         if verdict.figures:
-            _print_figures(verdict.figures)
+            _print_figures(verdict.figures, family.task)
     return 0 if verdict.passed else 1
 
 

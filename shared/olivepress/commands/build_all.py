@@ -1,5 +1,6 @@
 """Build many bundles, whatever becomes of each."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,9 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from olivepress.basics.devices import device_named
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import say
-from olivepress.recipes import load_recipe, recipe_paths
+from olivepress.interfaces import registry
+from olivepress.recipes import RecipeFolder, load_recipe, recipe_paths
 
 
 def build_all(
@@ -20,21 +23,24 @@ def build_all(
     for name in recipes or sorted(recipe_paths()):
         try:
             folder = load_recipe(name)
-            takes_effort = any(
-                "QuantizeWeights" in path.read_text("utf-8", "replace") for path in folder.path.glob("*/*.json")
-            )
         except OlivepressError as error:
             rows.append({"recipe": name, "device": device, "result": "failed", "reason": str(error)})
             continue
-        for own in [device] if device else [own.name for own in folder.devices]:
-            rows.append(
-                {
-                    "recipe": folder.name,
-                    "device": own,
-                    **_build([name, "--device", own, *["--effort", str(effort)] * bool(effort and takes_effort)]),
-                }
-            )
+        for target in [device] if device else [target.name for target in folder.devices]:
+            flags = ["--effort", effort] if effort and _takes_effort(folder, target) else []
+            rows.append({"recipe": folder.name, "device": target, **_build([name, "--device", target, *flags])})
     return rows
+
+
+def _takes_effort(folder: RecipeFolder, device_name: str) -> bool:
+    from olivepress.workflow.plan import read_plan
+
+    # The build itself says what is wrong with a config.
+    with contextlib.suppress(OlivepressError), registry.recipe_in_use(folder.path):
+        device = device_named(device_name)
+        plan = read_plan(folder.config_paths(folder.path / device.name), device, None)
+        return bool(plan.steps_with("effort", plan.main))
+    return False
 
 
 def _build(arguments: list[str]) -> dict[str, Any]:

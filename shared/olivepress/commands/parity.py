@@ -43,16 +43,14 @@ def parity(
             raise UsageError(f"{path} is a folder or an input, so it cannot be written to.")
         if path.exists() and not overwrite:
             raise UsageError(f"{path} exists. Replace it with --overwrite, or choose another name.")
-    from olivepress.methods.parity import table
-    from olivepress.methods.parity.sweep import Sweep
-    from olivepress.workflow import parity_run
+    from olivepress.parity import table
+    from olivepress.parity.run import conclude, gpu, measure
+    from olivepress.parity.sweep import Sweep
 
     with logged("parity"):
         if skip_test:
-            return parity_run.conclude(
-                {"rows": table.read_rows(table_path), "model": table_path.name}, table_path, False
-            )
-        sweep = Sweep(runs, parity_run.gpu() if use_gpu else CPU, all, max_kl, workers, scheduler, verbose)
+            return conclude({"rows": table.read_rows(table_path), "model": table_path.name}, table_path, False)
+        sweep = Sweep(runs, gpu() if use_gpu else CPU, all, max_kl, workers, scheduler, verbose)
         given = None if samples is None else Path(samples).expanduser()
-        found = parity_run.measure(str(model_name_or_path), sweep, test_cases, given, target, use_external_data_format)
-        return parity_run.conclude(found, table_path, True)
+        found = measure(str(model_name_or_path), sweep, test_cases, given, target, use_external_data_format)
+        return conclude(found, table_path, True)

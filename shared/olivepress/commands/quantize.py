@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics import ownership, staging
-from olivepress.basics.errors import OlivepressError, UsageError, first_line
+from olivepress.basics.errors import OlivepressError, UsageError, first_line, validated
 from olivepress.basics.files import file_digest, files_in, writing_to
-from olivepress.basics.options import validated
 from olivepress.basics.progress import logged
 
 
@@ -21,9 +20,9 @@ def quantize(
     **options: Any,
 ) -> dict[str, Any]:
     """Returns the plan. `options` are those of the QuantizeGraph pass."""
-    from olivepress.methods.any_graph import rewrite, survey
-    from olivepress.methods.any_graph.options import GraphOptions
-    from olivepress.methods.any_graph.tree import Tree
+    from olivepress.graph.tree import Tree
+    from olivepress.quantize import rewrite, survey
+    from olivepress.quantize.options import GraphOptions
 
     settings, tree = validated(GraphOptions, options), Tree(Path(input_dir).expanduser())
     name = tree.find(None if graph is None else Path(graph))

@@ -14,7 +14,8 @@ def search(
     **keys: Any,
 ) -> dict[str, Any]:
     """Returns the results, whose `failure` names a missed limit. `keys` add to the config's, or replace them."""
-    from olivepress.workflow import search_config, search_run
+    from olivepress.search import config as search_config
+    from olivepress.search import run as search_run
 
     def path(given: str | Path | None) -> Path | None:
         return None if given is None else Path(given).expanduser()

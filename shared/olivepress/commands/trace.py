@@ -7,8 +7,8 @@ from olivepress.basics.devices import device_named
 from olivepress.basics.errors import UsageError
 from olivepress.basics.progress import logged
 from olivepress.bundle import manifest
-from olivepress.commands.verify import source_of_bundle
-from olivepress.publishing.fetch import local_bundle
+from olivepress.commands.bundles import found_bundle, source_of_bundle
+from olivepress.interfaces import registry
 from olivepress.recipes import load_recipe
 
 _MARKED = 3
@@ -24,7 +24,7 @@ def trace(
     plot: str | Path | None = None,
 ) -> list[dict[str, Any]]:
     """One row for each layer. `quantized` is a bundle, or an ONNX file whose float source is `model`."""
-    from olivepress.workflow import trace_run
+    from olivepress.trace.run import trace_bundle, trace_file
 
     if plot is not None and Path(plot).suffix.lower() not in _PLOTS:
         raise UsageError(f"The plot's name must end in {', '.join(_PLOTS)}.")
@@ -33,15 +33,18 @@ def trace(
         if Path(quantized).suffix.lower() == ".onnx":
             if model is None or not (Path(quantized).is_file() and Path(model).is_file()):
                 raise UsageError(f"{quantized} must be a graph, and --model the float ONNX file that it came from.")
-            rows = trace_run.trace_file(Path(quantized), Path(model), given, cases)
+            rows = trace_file(Path(quantized), Path(model), given, cases)
         else:
-            if (made := manifest.read(bundle := local_bundle(quantized))) is None:
-                raise UsageError(
-                    f"olivepress did not build {bundle}. Give one of its graphs, and the float one as --model."
-                )
-            folder = load_recipe(recipe or made.recipe)
-            configs = folder.config_paths(folder.config_path(device_named(made.device)).parent)
-            rows = trace_run.trace_bundle(bundle, made, configs, source_of_bundle(bundle, made, model), given, cases)
+            with found_bundle(quantized, recipe=recipe) as (bundle, family):
+                made = manifest.read(bundle)
+                if made is None:
+                    advice = "Give one of its graphs, and the float one as --model."
+                    raise UsageError(f"olivepress did not build {bundle}. {advice}")
+                folder = load_recipe(recipe or made.recipe)
+                configs = folder.config_paths(folder.config_path(device_named(made.device)).parent)
+                with registry.recipe_in_use(folder.path):
+                    source = source_of_bundle(bundle, model)
+                    rows = trace_bundle(bundle, family, made, configs, source, given, cases)
         worst = sorted(rows, key=lambda row: row["snr_alone_db"])[:_MARKED]
         rows = [row | {"worst": worst.index(row) + 1 if row in worst else None} for row in rows]
         if plot is not None:

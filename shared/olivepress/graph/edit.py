@@ -10,6 +10,7 @@ import onnx_ir as ir
 MICROSOFT = "com.microsoft"
 # Marks new values. `io.save` numbers them, so that equal edits give equal bytes.
 UNNAMED = "unnamed:"
+FOLDED = "with_batch_norm."
 
 
 def fresh_name() -> str:
@@ -188,3 +189,22 @@ def append(node: ir.Node, extend: Callable[[Builder, ir.Value], ir.Value]) -> No
     """Put more work between a one-output node and all its consumers."""
     build = Builder(node)
     replace(node, extend(build, build.copy(node).outputs[0]))
+
+
+def has_weight(node: ir.Node) -> bool:
+    return node.op_type in ("Conv", "Gemm") and all(map(is_constant, filter(None, node.inputs[1:])))
+
+
+def has_batch_norm(node: ir.Node) -> bool:
+    """Whether one was folded into it. That is noted in its weight's name, which alone survives saving."""
+    return has_weight(node) and f".{FOLDED}" in str(operand(node, 1).name)
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """For ReLU and its kin, which a grid that starts at zero applies by itself."""
+    if node is not None and node.op_type == "Relu":
+        return 0, np.inf
+    if node is not None and node.op_type == "Clip" and len(node.inputs) == 3 and all(map(is_constant, node.inputs[1:])):
+        low, high = (float(read(operand(node, at)).item()) for at in (1, 2))
+        return (low, high) if low == 0 else None
+    return None

@@ -11,8 +11,8 @@ from olivepress.graph.orthogonal import random_orthogonal
 
 # The names of the two small matrices around a whitened table.
 RESTORE, PROJECT = "embedding.restore", "head.project"
-# A decoder's input for image features, and the matrix that takes them into a rotated stream.
-IMAGE_INPUT, IMAGE_ENTRY = "inputs_embeds", "image.entry"
+# The matrix that takes the features of images or audio into a rotated stream.
+IMAGE_ENTRY = "image.entry"
 _ROWS_AT_ONCE = 8192
 # Directions that the table barely uses are not stretched beyond this share of the mean variance.
 _VARIANCE_FLOOR = 0.01

@@ -11,6 +11,8 @@ from olivepress.graph.edit import MICROSOFT, Builder
 
 Weights = Mapping[str, Callable[[], np.ndarray]]
 """By their names in transformers."""
+PAST, PRESENT = "past_{}_{}_{}", "present_{}_{}_{}"
+"""Filled with key or value, self or cross, and the layer."""
 
 
 class Layers:
@@ -69,7 +71,7 @@ class Layers:
     def encoder_layers(
         self, stream: ir.Value, name: str, config: Any, bias: ir.Value | None = None
     ) -> tuple[ir.Value, ir.Value | None]:
-        """Whisper's. Returns the stream and its last branch. `bias` is added to the attention scores."""
+        """Each norm comes before its branch. Returns the stream and its last branch. `bias` is added to the scores."""
         branch, heads, rest = None, config.encoder_attention_heads, [] if bias is None else [None, None, bias]
         for layer in (f"{name}.layers.{index}" for index in range(config.encoder_layers)):
             x, stream = self.norm(stream, branch, f"{layer}.self_attn_layer_norm")

@@ -28,6 +28,21 @@ class _Stored:
         return self.format.spread().astype(self.dtype.numpy())
 
 
+def matmul_nbits(
+    build: Builder,
+    x: ir.Value,
+    weights: Sequence[ir.Value],
+    shape: tuple[int, int],
+    bits: int,
+    block: int,
+    accuracy_level: int | None = INT8_COMPUTE,
+) -> ir.Value:
+    """`weights` are the codes, the scales and any zero points. `shape` is inputs by outputs."""
+    sizes = {"K": shape[0], "N": shape[1], "bits": bits, "block_size": block}
+    level = {} if accuracy_level is None else {"accuracy_level": accuracy_level}
+    return build.op("MatMulNBits", x, *weights, domain=MICROSOFT, **sizes, **level)
+
+
 def replace_with_blocks(
     name: str, parts: Sequence[Blocks], columns: int, product: ir.Node | None, lookup: ir.Node | None
 ) -> None:
@@ -85,18 +100,9 @@ def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) 
             continue
         if fmt.group not in inputs:
             inputs[fmt.group] = _by_groups(build, x, part.spread(), columns // fmt.group)
-        outputs.append(
-            build.op(
-                "MatMulNBits",
-                *filter(None, [inputs[fmt.group], part.codes, part.scales, part.zeros]),
-                domain=MICROSOFT,
-                K=fmt.stored(columns),
-                N=part.rows,
-                bits=fmt.bits,
-                block_size=fmt.block,
-                accuracy_level=INT8_COMPUTE,
-            )
-        )
+        weights = [value for value in (part.codes, part.scales, part.zeros) if value is not None]
+        shape = fmt.stored(columns), part.rows
+        outputs.append(matmul_nbits(build, inputs[fmt.group], weights, shape, fmt.bits, fmt.block))
     return outputs[0] if len(outputs) == 1 else build.op("Concat", *outputs, axis=-1)
 
 

@@ -1,7 +1,7 @@
 """Rotate the residual stream and the value heads, which spreads outliers evenly. The model is unchanged.
 
 The structure is read from the graph, not from a list of architectures. A stream that holds anything but sums,
-linear maps and norms (Gemma 2 scales each branch by channel, for one) is left as it is.
+linear maps and norms (some models scale each branch by channel) is left as it is.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ import onnx_ir as ir
 from olivepress.graph import edit
 from olivepress.graph.attention import value_projection
 from olivepress.graph.edit import Builder, operand
-from olivepress.graph.embeddings import IMAGE_ENTRY, IMAGE_INPUT, token_lookups
+from olivepress.graph.embeddings import IMAGE_ENTRY, token_lookups
+from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.graph.orthogonal import mean_preserving_orthogonal, random_orthogonal
 
 # For each norm: how many inputs it sums, and where its shift is. Its gain follows the summed inputs.
@@ -104,7 +105,7 @@ def _find_stream(start: ir.Value) -> _Stream | None:
     stream, seen, frontier = _Stream(), {start}, [start]
     while frontier:
         value = frontier.pop()
-        if value.is_graph_input() and value.name == IMAGE_INPUT:
+        if value.is_graph_input() and value.name == EMBEDS_INPUT:
             stream.images = value
             continue
         if value.is_graph_output() or value.is_graph_input():

@@ -17,6 +17,7 @@ from olivepress.basics.files import file_digest
 from olivepress.basics.progress import say
 from olivepress.bundle import card, manifest
 from olivepress.bundle.manifest import Manifest
+from olivepress.interfaces.family import Family
 
 _SEAL = "<!-- olivepress rewrites this card until someone edits it: {} -->\n"
 _COMMIT_TITLE = "Publish the {} bundle"
@@ -85,7 +86,9 @@ def look(repo: str) -> Remote:
     return remote
 
 
-def plan(bundle: Path, made: Manifest, files: Mapping[str, Path | bytes], remote: Remote, public: bool) -> Commit:
+def plan(
+    bundle: Path, family: Family, made: Manifest, files: Mapping[str, Path | bytes], remote: Remote, public: bool
+) -> Commit:
     repo = remote.repo
     if not remote.is_private and not public:
         raise UsageError(f"{repo} is public, so anyone would see this bundle. If that is meant, give --public.")
@@ -108,7 +111,7 @@ def plan(bundle: Path, made: Manifest, files: Mapping[str, Path | bytes], remote
     else:
         every = remote.bundles | {made.device: made}
         in_order = {device.name: every[device.name] for device in DEVICES if device.name in every}
-        additions[card.FILE] = _sealed(card.render(bundle, in_order)).encode()
+        additions[card.FILE] = _sealed(card.render(bundle, in_order, family)).encode()
     if (old := remote.bundles.get(made.device)) and old.source["revision"] != made.source["revision"]:
         say(f"This replaces revision {old.source['revision']} of {old.source['model']} in {repo}/{made.device}.")
     exposed = []

@@ -1,1 +1,1 @@
-"""Running a bundle through stock ONNX Runtime GenAI."""
+"""Running graphs in stock ONNX Runtime, and bundles in stock GenAI."""

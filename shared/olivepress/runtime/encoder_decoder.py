@@ -1,15 +1,18 @@
 """Step through an encoder and a decoder in plain ONNX, from any exporter. Their wiring is read from the graphs."""
 
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from olivepress.basics.errors import OlivepressError
-from olivepress.runtime.sessions import Feeds, Session
+from olivepress.graph.feeds import DECODER_IDS, Feeds, empty_cache, token_feeds
+from olivepress.runtime.sessions import Session
 
 BRANCH = "use_cache_branch"
 Shapes = Mapping[str, Sequence[object]]
+BATCH = 16
 
 
 def cache_key(name: str) -> tuple[str, ...]:
@@ -37,19 +40,18 @@ class Wiring:
 
     def feeds(self, ids: np.ndarray, cached: int, source: Feeds) -> Feeds:
         """All but what the encoder computes. With nothing cached, that includes the empty caches."""
-        (batch, length), mask = ids.shape, np.ones((len(ids), cached + ids.shape[1]), np.int64)
-        places, padding = np.arange(cached, cached + length), source.get("attention_mask", mask)
-        known = {
-            **dict.fromkeys(("input_ids", "decoder_input_ids"), ids),
+        known = token_feeds(ids, cached)
+        mask = known["attention_mask"]
+        padding = source.get("attention_mask", mask)
+        known |= {
+            DECODER_IDS: ids,
             "encoder_attention_mask": padding,
             "attention_mask": mask if "encoder_attention_mask" in self._shapes else padding,
             "decoder_attention_mask": mask,
-            "cache_position": places,
-            "position_ids": np.tile(places, (batch, 1)),
             BRANCH: np.array([cached > 0]),
         }
         for name in () if cached else self.from_itself:
-            known[name] = np.zeros([batch, *(size or 0 for size in self._shapes[name][1:])], np.float32)
+            known[name] = empty_cache([None, *self._shapes[name][1:]], len(ids))
         return {name: value for name, value in known.items() if name in self._shapes}
 
 
@@ -73,3 +75,66 @@ class EncoderDecoder:
                 cached = ids.shape[1]
             chosen = yield result[wiring.logits][:, -1].astype(np.float32)
             ids = np.column_stack([ids, chosen])
+
+
+def batches(sources: Sequence[Feeds]) -> Iterator[tuple[list[int], Feeds]]:
+    """Rows of like length, padded with zeros, and their places in `sources`."""
+    order = sorted(range(len(sources)), key=lambda at: next(iter(sources[at].values())).shape[-1])
+    for rows in (order[start : start + BATCH] for start in range(0, len(order), BATCH)):
+        feeds = {}
+        for name, longest in sources[rows[-1]].items():
+            feeds[name] = np.zeros((len(rows), *longest.shape[1:]), longest.dtype)
+            for slot, at in zip(feeds[name], rows, strict=True):
+                slot[..., : sources[at][name].shape[-1]] = sources[at][name][0]
+        yield rows, feeds
+
+
+def source_of(ids: Sequence[int]) -> Feeds:
+    return {"input_ids": np.array([ids], np.int64), "attention_mask": np.ones((1, len(ids)), np.int64)}
+
+
+class TextRules:
+    def __init__(self, settings: Mapping[str, Any], most_tokens: int) -> None:
+        self.settings, self.most_tokens = {key: own for key, own in settings.items() if own is not None}, most_tokens
+        start = self.settings.get("decoder_start_token_id", self.settings.get("bos_token_id"))
+        if start is None or "eos_token_id" not in self.settings:
+            raise OlivepressError("The checkpoint names no decoder_start_token_id, or no eos_token_id.")
+        self.start, self.stops = int(start), np.ravel(self.settings["eos_token_id"]).tolist()
+
+    def choose(self, logits: np.ndarray, ids: list[int]) -> int:
+        """`ids` begin with the start token."""
+        get = self.settings.get
+        if len(ids) == self.most_tokens and "forced_eos_token_id" in self.settings:
+            return int(np.min(self.settings["forced_eos_token_id"]))
+        if len(ids) == 1 and "forced_bos_token_id" in self.settings:
+            return int(self.settings["forced_bos_token_id"])
+        if (penalty := get("repetition_penalty", 1)) != 1:
+            logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
+        size = get("no_repeat_ngram_size", 0)
+        banned = [ids[at : at + size] for at in range(len(ids) - size + 1) if size] + get("bad_words_ids", [])
+        logits[[run[-1] for run in banned if ids[len(ids) - len(run) + 1 :] == run[:-1]]] = -np.inf
+        logits[get("suppress_tokens", []) + self.stops * (len(ids) < get("min_length", 0))] = -np.inf
+        return int(logits.argmax())
+
+    def steps(self, model: EncoderDecoder, feeds: Feeds) -> Iterator[list[list[int]]]:
+        """Yields the rows after each token."""
+        steps = model.steps(feeds, self.start)
+        logits = next(steps)
+        if not np.isfinite(logits).all():
+            raise OlivepressError("The model's logits are infinite or NaN; does float16 overflow?")
+        rows, live = [[self.start] for _ in logits], list(range(len(logits)))
+        for count in range(1, self.most_tokens + 1):
+            for at in live:
+                rows[at].append(self.choose(logits[at], rows[at]))
+            yield rows
+            if not (live := [at for at in live if rows[at][-1] not in self.stops]) or count == self.most_tokens:
+                return
+            logits = steps.send([row[-1] for row in rows])
+
+    def generate_options(self, feeds: Feeds) -> dict[str, Any]:
+        """With which transformers writes the same."""
+        return {"do_sample": False, "max_new_tokens": self.most_tokens}
+
+    def write(self, model: EncoderDecoder, feeds: Feeds) -> list[list[int]]:
+        """Each row from its start token to its stop token."""
+        return list(self.steps(model, feeds))[-1]

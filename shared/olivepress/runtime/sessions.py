@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 import psutil
+from onnxruntime.datasets import get_example
 
 from olivepress.basics.devices import CPU, CUDA, WEBGPU, Device, device_named
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.bundle import plain
-
-Feeds = dict[str, np.ndarray]
+from olivepress.graph.feeds import Feeds
 
 
 def default_threads() -> int:
@@ -47,8 +47,19 @@ def load_cuda_libraries() -> None:
         ort.preload_dlls()
 
 
+@functools.cache
+def _cuda_works() -> bool:
+    """The package lists the provider whether or not there is a GPU, and a driver that is new enough."""
+    if CUDA.onnxruntime_provider not in ort.get_available_providers():
+        return False
+    load_cuda_libraries()
+    with contextlib.redirect_stdout(sys.stderr):
+        trial = ort.InferenceSession(get_example("mul_1.onnx"), providers=[CUDA.onnxruntime_provider])
+    return CUDA.onnxruntime_provider in trial.get_providers()
+
+
 def is_present(device: Device) -> bool:
-    return bool(_webgpu_devices()) if device is WEBGPU else device.onnxruntime_provider in ort.get_available_providers()
+    return bool(_webgpu_devices()) if device == WEBGPU else device == CPU or _cuda_works()
 
 
 def best_device(own: Device) -> Device:
@@ -66,15 +77,13 @@ class Session:
         """`spin` keeps idle threads awake, which pays only where one session does nearly all the work."""
         if not is_present(device):
             raise OlivepressError(f"The {device.provider} provider is not available on this machine.")
-        if device is CUDA:
-            load_cuda_libraries()
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or default_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-        if device is WEBGPU:
+        if device == WEBGPU:
             options.add_provider_for_devices(_webgpu_devices(), {})
         try:
-            providers = None if device is WEBGPU else [device.onnxruntime_provider]
+            providers = None if device == WEBGPU else [device.onnxruntime_provider]
             self.runtime = ort.InferenceSession(graph, options, providers, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's own errors share no base class.
             raise OlivepressError(

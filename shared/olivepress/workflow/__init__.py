@@ -1,1 +1,1 @@
-"""Our Olive passes, the Olive runner, and the workarounds for upstream faults."""
+"""From a recipe's configs to Olive's output."""

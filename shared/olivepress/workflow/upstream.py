@@ -1,4 +1,4 @@
-"""Every workaround for a fault in Olive, GenAI's builder or mobius.
+"""Every workaround for a fault in Olive.
 
 Each has a test in tests/test_upstream.py that reproduces the fault, and so fails once the workaround can go.
 """
@@ -9,15 +9,13 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
 from olivepress.basics.files import copy_plain, files_in
-from olivepress.basics.source import safetensors_files
-from olivepress.bundle import genai_config
 
 
 def import_olive() -> ModuleType:
@@ -76,53 +74,40 @@ def break_hard_links(folder: Path) -> None:
             copy_plain(path, path)
 
 
-def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
-    """Olive's ModelBuilder pass fails on current GenAI, so the builder is called directly."""
-    from onnxruntime_genai.models import builder
+@contextlib.contextmanager
+def model_builder_mended(scratch: Path) -> Iterator[None]:
+    """Olive's ModelBuilder pass patches modules that GenAI no longer has, and skips the step that reads the config.
 
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = (str(checkpoint), str(checkpoint), str(folder), "fp32", "cpu", os.path.join(scratch, "cache"))
-        # A window-sized cache is not available on WebGPU, and one export serves every device.
-        options = builder.parse_extra_options(*arguments, ["hf_token=false", "windowed_kv_cache=false"])
-        _flatten_gemma3_rope(options["hf_details"]["hf_config"])
-        builder.create_model(*arguments, **options)
+    When it fails, it also deletes every .bin file at the top of the Hub's cache, so it is given another folder.
+    """
+    from olive.passes.onnx import model_builder
 
+    run = model_builder.ModelBuilder._run_for_config
 
-def _flatten_gemma3_rope(config: Any) -> None:
-    """The builder expects Gemma 3's RoPE settings as they were before transformers 5 nested them."""
-    if config.model_type == "gemma3_text":
-        nested = config.rope_parameters
-        config.rope_local_base_freq = nested["sliding_attention"]["rope_theta"]
-        config.rope_parameters = nested["full_attention"]
+    def run_mended(self: Any, *arguments: Any) -> Any:
+        from onnxruntime_genai.models import builder
 
+        create = builder.create_model
 
-def export_vision_with_mobius(checkpoint: Path, weights: Mapping[str, Callable[[], Any]]) -> Iterator[tuple[str, Any]]:
-    """Olive's MobiusBuilder pass also writes a float decoder, whatever it is asked for, and loads every weight."""
-    import mobius
-    import torch
-    from mobius._weight_loading import apply_weights
+        def create_parsed(**given: Any) -> None:
+            places = ("model_name", "input_path", "output_dir", "precision", "execution_provider", "cache_dir")
+            fixed = [str(given.pop(name)) for name in places]
+            create(*fixed, **builder.parse_extra_options(*fixed, list(map(_builder_option, given.items()))))
 
-    package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu", load_weights=False)
-    for name, component in (("vision", "vision_encoder"), ("embedding", "embedding")):
-        model = package.pop(component)
-        empty = [key for key, value in model.graph.initializers.items() if value.const_value is None]
-        known = {key: short for key in empty if (short := key.removeprefix(f"{component}.")) in weights}
-        apply_weights(model, {key: torch.from_numpy(weights[short]()) for key, short in known.items()})
-        yield name, model
+        with (
+            mock.patch.object(self, "maybe_patch_quant"),
+            mock.patch.object(builder, "create_model", create_parsed),
+            mock.patch.object(model_builder, "HF_HUB_CACHE", str(scratch / "model-builder")),
+        ):
+            return run(self, *arguments)
+
+    with mock.patch.object(model_builder.ModelBuilder, "_run_for_config", run_mended):
+        yield
 
 
-def export_with_mobius(checkpoint: Path, folder: Path, context_length: int) -> None:
-    """Olive's MobiusBuilder pass fails on a local folder, so mobius is called directly."""
-    import mobius
-    from mobius.integrations.ort_genai import write_ort_genai_config
-
-    # mobius refuses symbolic links, which is what the Hub's cache is made of.
-    weights = list(map(str, safetensors_files(checkpoint)))
-    with mock.patch("mobius._weight_loading._local_weight_paths", return_value=weights):
-        package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu")
-    package.save(str(folder), progress_bar=False)
-    write_ort_genai_config(package, str(folder), local_config_dir=str(checkpoint))
-    config = genai_config.read(folder)
-    # mobius names model types that GenAI lacks or runs differently, and claims 4096 positions for shorter models.
-    config["model"].update(type="decoder", context_length=context_length)
-    genai_config.write(folder, config)
+def _builder_option(option: tuple[str, Any]) -> str:
+    """As on the builder's command line, where the names have lost their `int4_`."""
+    name, value = option
+    if isinstance(value, list | tuple):
+        value = ("/" if name.endswith("op_types_to_quantize") else ",").join(value)
+    return f"{name.removeprefix('int4_')}={str(value).lower() if isinstance(value, bool) else value}"

@@ -1,0 +1,108 @@
+"""The course of every task's checks: record the source, load the bundle, and compare."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from olivepress.basics import memory
+from olivepress.basics.cache import scratch_folder
+from olivepress.basics.checks import Check, Verdict
+from olivepress.basics.devices import CPU
+from olivepress.basics.files import copy_plain, files_in
+from olivepress.bundle import contents, plain
+from olivepress.graph import io
+from olivepress.graph.emulation import emulate
+from olivepress.graph.float16 import HALF
+from olivepress.interfaces.family import Family
+from olivepress.runtime.ranges import value_types
+from olivepress.runtime.sessions import default_threads, is_software
+
+REPLIES_SHOWN = 3
+
+
+@dataclass
+class Proof:
+    """A task writes `record_source`, `check_float16` and `compare`."""
+
+    family: Family
+    bundle: Path
+    checkpoint: Path
+    max_kl: float
+    samples: Sequence[Any] | None = None
+
+    def record_source(self) -> None:
+        """Keep what the source does, so that it never shares the memory with the bundle."""
+        raise NotImplementedError
+
+    def check_float16(self, model: Any) -> list[Check]:
+        """On very little input: a software adapter writes about a token a second."""
+        raise NotImplementedError
+
+    def compare(self, model: Any) -> Verdict:
+        raise NotImplementedError
+
+    def open(self, folder: Path, provider: str | None) -> Any:
+        return self.family.open(folder, provider)
+
+    @property
+    def kl_limit(self) -> float | None:
+        """None for a bundle that must match to within rounding."""
+        return None if self.family.is_exact(self.bundle) else self.max_kl
+
+    def rates(self, model: Any, rounds: int = 3) -> dict[str, float]:
+        task = self.family.task
+        medians = np.median([task.rates(model) for _ in range(rounds)], axis=0)
+        return dict(zip(task.rate_names, medians.round(1).tolist(), strict=True))
+
+    def run(self, provider: str | None = None) -> Verdict:
+        self.record_source()
+        memory.release()
+        model, checks = self._load(provider)
+        verdict = self.compare(model)
+        verdict.checks[:0] = checks
+        if verdict.figures:
+            size = {"megabytes": round(contents.megabytes(self.bundle), 2)}
+            verdict.figures = size | verdict.figures | {"provider": model.provider, "threads": default_threads()}
+        return verdict
+
+    def _load(self, provider: str | None) -> tuple[Any, list[Check]]:
+        """The model for all other checks, and those of float16 arithmetic if that model does not show it."""
+        model = self.open(self.bundle, provider)
+        if is_software(model.provider) and provider is None:
+            checks = self.check_float16(model)
+        elif model.provider == CPU.provider and _computes_in_half(self.bundle):
+            del model
+            with scratch_folder() as folder:
+                _write_emulated(self.bundle, folder)
+                emulated = self.check_float16(self.open(folder, CPU.provider))
+            checks = [replace(check, name=f"emulated {check.name}") for check in emulated]
+        else:
+            return model, []
+        return self.open(self.bundle, CPU.provider), checks
+
+
+def shown_replies(prompts: Sequence[str], ours: Sequence[str], theirs: Sequence[str]) -> list[dict[str, str]]:
+    """As many as there are prompts."""
+    rows = zip(prompts, ours, theirs, strict=False)
+    return [{"prompt": prompt, "bundle": reply, "source": original} for prompt, reply, original in rows]
+
+
+def _computes_in_half(bundle: Path) -> bool:
+    graphs = [io.load(bundle / name).graph for name in plain.graph_names(bundle)]
+    casts = [node.attributes.get_int("to") for graph in graphs for node in graph if node.op_type == "Cast"]
+    return HALF in casts or any(value.dtype == HALF for graph in graphs for value in (*graph.inputs, *graph.outputs))
+
+
+def _write_emulated(bundle: Path, folder: Path) -> None:
+    heavy = contents.model_files(bundle)
+    for name, path in files_in(bundle).items():
+        if name not in heavy:
+            copy_plain(path, folder / name)
+    for name in plain.graph_names(bundle):
+        model = io.load(bundle / name)
+        emulate(model.graph, value_types(model))
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        io.save(model, folder / name)

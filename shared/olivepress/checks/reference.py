@@ -1,0 +1,103 @@
+"""The source model in PyTorch, which everything is measured against."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+import transformers
+from torch.nn.utils import parametrize
+
+from olivepress.basics import memory
+from olivepress.basics.errors import OlivepressError, first_line
+from olivepress.basics.samples import Sample
+from olivepress.interfaces import registry
+
+# A larger model stays in the checkpoint's own type, and each weight is widened only while it is used.
+_FLOAT32_PARAMETERS = 1_000_000_000
+
+
+def load_tokenizer(checkpoint: Path) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise OlivepressError(f"The checkpoint's tokenizer does not load: {first_line(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise OlivepressError("The checkpoint has no tokenizer files.")
+    return tokenizer
+
+
+def load_model(checkpoint: Path, dtype: torch.dtype | str, layers: int | None = None) -> Any:
+    """`layers` keeps only the first of the decoder's."""
+    memory.release()
+    config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    if layers is not None:
+        config.get_text_config().num_hidden_layers = layers
+    model, loading = getattr(transformers, registry.family_of(checkpoint).source_class).from_pretrained(
+        checkpoint, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise OlivepressError(f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    return model.eval()
+
+
+class _Widen(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+def load_exact(checkpoint: Path, layers: int | None = None) -> Any:
+    """The model with float32 arithmetic."""
+    model = load_model(checkpoint, "auto", layers)
+    if model.num_parameters() <= _FLOAT32_PARAMETERS:
+        # Loading again gives buffers, such as an embedding's scale, their full precision too.
+        if model.dtype != torch.float32:
+            del model
+            model = load_model(checkpoint, torch.float32, layers)
+    else:
+        for module in list(model.modules()):
+            for name, _ in list(module.named_parameters(recurse=False)):
+                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        # The default attention kernel of transformers ignores the cap.
+        model.set_attn_implementation("eager")
+    return model
+
+
+@torch.inference_mode()
+def logits_at(model: Any, ids: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+    logits = model(torch.tensor([ids]), logits_to_keep=torch.tensor(positions), use_cache=False).logits[0]
+    return np.asarray((logits if len(logits) == len(positions) else logits[list(positions)]).float())
+
+
+def stop_ids(checkpoint: Path, tokenizer: Any) -> list[int]:
+    """What transformers stops at, and the tokenizer's own end token, which closes a chat turn."""
+    has_settings = (checkpoint / "generation_config.json").exists()
+    settings = (
+        transformers.GenerationConfig.from_pretrained(checkpoint)
+        if has_settings
+        else transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).get_text_config()
+    )
+    listed = getattr(settings, "eos_token_id", None)
+    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def encode(tokenizer: Any, sample: Sample) -> list[int]:
+    if isinstance(sample, str):
+        return list(tokenizer(sample, verbose=False).input_ids)
+    if not tokenizer.chat_template:
+        raise OlivepressError('The samples hold "messages", but this model has no chat template. Use "text".')
+    try:
+        return list(tokenizer.apply_chat_template(sample, return_dict=False))
+    except jinja2.TemplateError as error:
+        raise OlivepressError(f"The model's chat template refuses one of the samples: {error}") from error
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return encode(tokenizer, prompt)
+    turn = [{"role": "user", "content": prompt}]
+    return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))

@@ -1,0 +1,1 @@
+"""One folder for each architecture. Each sets FAMILY in its `__init__.py`."""

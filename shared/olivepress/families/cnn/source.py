@@ -1,0 +1,79 @@
+"""An image classifier as it came: from transformers, from timm, or as an ONNX graph."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.files import read_json
+from olivepress.basics.source import GIVEN_GRAPH
+from olivepress.runtime.sessions import Session
+
+_TORCHVISION = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
+
+
+def import_timm() -> ModuleType:
+    """Its models need nothing of torchvision, which PyTorch's CPU builds cannot always import."""
+    if importlib.util.find_spec("timm") is None:
+        raise OlivepressError("This is a timm checkpoint. Install timm with `pip install --no-deps timm`.")
+    stand_ins = (
+        {}
+        if "timm" in sys.modules or importlib.util.find_spec("torchvision")
+        else {f"torchvision{name}": mock.MagicMock(FrozenBatchNorm2d=type("Absent", (), {})) for name in _TORCHVISION}
+    )
+    sys.modules.update(stand_ins)
+    try:
+        return importlib.import_module("timm")
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
+
+
+def is_timm(checkpoint: Path) -> bool:
+    return "pretrained_cfg" in read_json(checkpoint / "config.json")
+
+
+def load_module(checkpoint: Path) -> Any:
+    """From pixels to logits."""
+    import torch
+
+    from olivepress.checks import reference
+
+    if is_timm(checkpoint):
+        return import_timm().create_model(f"local-dir:{checkpoint}", pretrained=True).eval().requires_grad_(False)
+    model = reference.load_model(checkpoint, torch.float32).requires_grad_(False)
+    model.register_forward_hook(lambda _, inputs, result: result.logits)
+    return model
+
+
+def labels(checkpoint: Path) -> list[str]:
+    config = read_json(checkpoint / "config.json")
+    if is_timm(checkpoint) and "label_names" not in config and config.get("num_classes") == 1000:
+        described = import_timm().data.ImageNetInfo()
+        return list(described.label_descriptions(detailed=False))
+    named = {int(at): name for at, name in config.get("id2label", {}).items()}
+    return list(config.get("label_names") or [named.get(at, str(at)) for at in range(max(named, default=-1) + 1)])
+
+
+def load_source(checkpoint: Path) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """From a batch of pixels to the outputs."""
+    if (checkpoint / GIVEN_GRAPH).exists():
+        session = Session(checkpoint / GIVEN_GRAPH)
+        return lambda pixels: list(session.run(dict.fromkeys(session.inputs, pixels)).values())
+    import torch
+
+    module = load_module(checkpoint)
+    return lambda pixels: [module(torch.from_numpy(pixels)).numpy()]
+
+
+def own_processor(checkpoint: Path) -> Any:
+    """The one built on Pillow, which needs no torchvision."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(checkpoint, backend="pil", trust_remote_code=False)

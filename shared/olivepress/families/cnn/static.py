@@ -1,0 +1,116 @@
+"""Quantize a convolutional network to static int8."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from olivepress.basics.errors import CheckFailed, OlivepressError, UsageError, nearest
+from olivepress.families.cnn import static_int8
+from olivepress.families.cnn.calibration import PatchFeedback, Seen, observe
+from olivepress.families.cnn.passes import StaticOptions
+from olivepress.families.cnn.prepare import is_standard
+from olivepress.families.cnn.static_int8 import Grid, StaticInt8
+from olivepress.graph import edit, io
+from olivepress.graph.edit import clamp_bounds, label, operand
+from olivepress.graph.feeds import Feeds
+from olivepress.runtime.ranges import value_types
+from olivepress.search.smooth import search_graph
+from olivepress.tasks.image.samples import image_feeds
+
+_SEARCHED_CASES = 16
+# On drawn pictures, a classifier's KL can be ten times what it is on photographs.
+_ENOUGH_KL, _ENOUGH_ERROR = 0.3, 0.02
+
+
+def write_static(path: Path, folder: Path, options: StaticOptions) -> dict[str, Any]:
+    model = io.load(path)
+    cases = image_feeds(path, options.cases, Path(options.samples) if options.samples else None)
+    notes = quantize_static(model, path, cases, options)
+    io.save(model, folder / io.GRAPH_FILE)
+    return notes | {"calibration": "samples" if options.samples else "built-in pictures"}
+
+
+def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options: StaticOptions) -> dict[str, Any]:
+    """Edits the model, which is the one at `path`. Returns notes."""
+    graph = model.graph
+    floats = {name for name, dtype in value_types(model).items() if dtype == ir.DataType.FLOAT}
+    varying = {str(value.name) for value in edit.varying_values(graph)} & floats
+    able = [node for node in graph if static_int8.can_quantize(node, varying)]
+    asked = _asked(able, options)
+    nodes = [node for node in able if asked.get(label(node)) != "float"]
+    if not (layers := {label(node) for node in nodes if is_standard(node)}):
+        raise OlivepressError("Nothing would be quantized: the graph has no float32 Conv or linear layer left.")
+    names = set(map(label, nodes))
+    per_channel = {name for name in names if asked.get(name, options.weights) == "per_channel"}
+    scheme = _calibrated(nodes, per_channel, path, cases)
+
+    # The search may raise a per-tensor layer to per-channel, unless the config chose for that layer.
+    finer = replace(scheme, nodes=layers - per_channel - set(asked), per_channel=names)
+    limits = replace(options.limits(), fixed=set(asked))
+    if options.enough_kl is None:
+        limits.enough = _ENOUGH_KL if graph.outputs[0].name == "logits" else _ENOUGH_ERROR
+    choices, choice, notes = search_graph(
+        model, scheme, list(cases[:_SEARCHED_CASES]), limits, options.workers, options.scheduler, finer
+    )
+    if failure := notes.pop("failure"):
+        raise CheckFailed(f"Static int8 does not work for this model: {failure}.")
+
+    raised, lowered = notes.pop("nodes_in_blocks"), names - set(notes["nodes_to_exclude"])
+    untouched = [node for node in graph if node.outputs[0].name in varying and label(node) not in lowered]
+    choices.apply(model, choice)
+    fused = static_int8.fuse(graph)
+    io.remove_unused(model)
+    schemes = (
+        "per_channel" if name in per_channel or name in raised else "per_tensor" for name in sorted(layers & lowered)
+    )
+    return notes | {
+        "fused": dict(fused),
+        "layers": dict(Counter(schemes)),
+        "raised_to_per_channel": raised,
+        "left_in_float": {label(node): node.op_type for node in untouched if node.graph is not None},
+    }
+
+
+def _calibrated(nodes: Sequence[ir.Node], per_channel: set[str], path: Path, cases: Sequence[Feeds]) -> StaticInt8:
+    homes = {value: _measured_at(value) for node in nodes for value in (*static_int8.data_inputs(node), *node.outputs)}
+    feedback = PatchFeedback(layers := [node for node in nodes if is_standard(node)])
+    inputs = {label(node): str(operand(node, 0).name) for node in layers}
+    seen = observe(path, [*(str(home.name) for home in homes.values()), *inputs.values()], cases, feedback.add)
+    exact = {node.outputs[0] for node in layers if node.op_type == "Gemm" and node.outputs[0].is_graph_output()}
+    grids = {str(value.name): _grid(home, seen) for value, home in homes.items() if value not in exact}
+    means = {name: seen[own].channel_means for name, own in inputs.items()}
+    return StaticInt8(grids, set(map(label, nodes)), per_channel, means, feedback.round)
+
+
+def _asked(nodes: Sequence[ir.Node], options: StaticOptions) -> dict[str, str]:
+    """A whole name wins over a part of one, and a later entry over an earlier."""
+    names, asked = list(map(label, nodes)), dict[str, str]()
+    for pattern, scheme in options.layers.items():
+        if not (matches := [pattern] if pattern in names else [name for name in names if pattern in name]):
+            raise UsageError(f"layers: no layer has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
+        asked |= dict.fromkeys(matches, scheme)
+    return asked | {name: scheme for name, scheme in options.layers.items() if name in names}
+
+
+def _measured_at(value: ir.Value) -> ir.Value:
+    """The value whose grid this one shares: that before an operator that only moves numbers, or that after a ReLU."""
+    while (producer := value.producer()) is not None and producer.op_type in static_int8.MOVING:
+        value = operand(producer, 0)
+    after = edit.sole_consumer(value)
+    return after.outputs[0] if after is not None and producer is not None and clamp_bounds(after) else value
+
+
+def _grid(value: ir.Value, seen: Mapping[str, Seen]) -> Grid:
+    own, add = seen[str(value.name)], edit.sole_consumer(value)
+    if value.is_graph_input():
+        return Grid.over(min(own.lows), max(own.highs))
+    low, high = own.bounds()
+    if add is not None and add.op_type == "Add" and clamp_bounds(edit.sole_consumer(add.outputs[0])):
+        # What the other term cannot lift above zero, the ReLU after the sum drops anyway.
+        other = seen.get(str(_measured_at(operand(add, int(add.inputs[0] is value))).name))
+        low = low if other is None else max(low, -other.bounds()[1])
+    return Grid.over(low, min(high, (clamp_bounds(value.producer()) or (0, high))[1]))

@@ -1,0 +1,152 @@
+"""Export a decoder in float32 with the first exporter whose result matches PyTorch."""
+
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from olivepress.basics.checks import Check, require
+from olivepress.basics.devices import CPU, Device
+from olivepress.basics.errors import OlivepressError, first_line
+from olivepress.basics.files import empty_folder, raise_if_disk_is_full, read_json
+from olivepress.basics.progress import say
+from olivepress.basics.source import safetensors_files
+from olivepress.bundle import contents, genai_config, tokenizer
+from olivepress.checks import reference
+from olivepress.families.decoder.assemble import decoder_config
+from olivepress.families.decoder.passes import Exporter
+from olivepress.graph import io
+from olivepress.runtime import providers
+from olivepress.tasks.text.logits import Expectations, export_checks, record_logits
+from olivepress.tasks.text.model import TextModel
+
+SHORT_POSITIONS = 16
+_CONTEXT_IF_UNLIMITED = 4096
+
+
+def require_decoder(checkpoint: Path) -> None:
+    """Needs only config.json, so a model that cannot work is refused before its weights are downloaded."""
+    config = read_json(checkpoint / "config.json")
+    kind, classes = config.get("model_type"), config.get("architectures") or []
+    name = f"{classes[0]} (model type {kind!r})" if classes else f"The model type {kind!r}"
+    if config.get("auto_map") and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise OlivepressError(f"{name} needs the checkpoint's own code, which olivepress does not run.")
+    is_causal = all(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder") or not is_causal:
+        raise OlivepressError(f"{name} is not supported: this recipe builds decoder-only language models.")
+    if config.get("quantization_config"):
+        raise OlivepressError("This checkpoint is already quantized. Build from the float checkpoint it came from.")
+
+
+def export_decoder(
+    checkpoint: Path, folder: Path, exporters: Sequence[Exporter] = ("genai_builder", "mobius")
+) -> tuple[Exporter, list[Check]]:
+    say("Running the source model")
+    expected = record_logits(checkpoint, window=SHORT_POSITIONS)
+    settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    failures = []
+    for exporter in exporters:
+        say(f"Exporting with {exporter}")
+        try:
+            if exporter == "genai_builder":
+                export_with_genai_builder(checkpoint, empty_folder(folder))
+            else:
+                context = getattr(settings, "max_position_embeddings", _CONTEXT_IF_UNLIMITED)
+                export_with_mobius(checkpoint, empty_folder(folder), context)
+            describe_tokens(checkpoint, folder, settings)
+            checks = prove_export(folder, expected)
+        except Exception as error:  # Exporters signal what they cannot do with any kind of error.
+            raise_if_disk_is_full(error, folder)
+            logging.getLogger(__name__).warning("%s failed", exporter, exc_info=True)
+            reason = str(error).replace("\n", "\n  ") if isinstance(error, OlivepressError) else first_line(error)
+            failures.append(f"\n  {exporter}: {reason.replace(str(checkpoint), settings.model_type)[:400]}")
+        else:
+            return exporter, checks
+    raise OlivepressError(f"No exporter handles the {settings.model_type} architecture correctly:{''.join(failures)}")
+
+
+def prove_export(folder: Path, expected: Expectations) -> list[Check]:
+    # Unpacked weights stay on disk, so that the float32 model need not fit in memory.
+    loaded = providers.load_on(folder, CPU, None, **{"session.disable_prepacking": "1"})
+    checks = export_checks(TextModel(folder, loaded), expected)
+    require(checks, "The export")
+    return checks
+
+
+def adopt_decoder(graph: Path, checkpoint: Path, folder: Path, device: Device) -> list[Check]:
+    """ModelBuilder leaves settings beside its graph, and OnnxConversion none. Only float32 can be proven here."""
+    model = io.load(graph)
+    io.save(model, folder / io.GRAPH_FILE)
+    settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    if graph.with_name(genai_config.FILE).exists():
+        config = genai_config.read(graph.parent)
+    else:
+        config = decoder_config(settings, "decoder")
+        config["search"]["past_present_share_buffer"] = False
+    given_search = dict(config["search"])
+    config["model"]["decoder"]["filename"] = io.GRAPH_FILE
+    genai_config.write(folder, config)
+    describe_tokens(checkpoint, folder, settings)
+    config = genai_config.read(folder)
+    config["search"] |= given_search
+    # The builder's default is the whole context, whose cache no phone holds.
+    is_chosen = given_search.get("max_length", math.inf) < config["model"]["context_length"]
+    genai_config.fit_decoder(config, model.graph, device, given_search["max_length"] if is_chosen else None)
+    genai_config.write(folder, config)
+    if not contents.is_float32(folder):
+        return []
+    return prove_export(folder, record_logits(checkpoint, window=SHORT_POSITIONS))
+
+
+def describe_tokens(checkpoint: Path, folder: Path, settings: Any) -> None:
+    source = reference.load_tokenizer(checkpoint)
+    tokenizer.save(source, folder)
+    config, generation = genai_config.read(folder), checkpoint / "generation_config.json"
+    bos = getattr(settings, "bos_token_id", None) if source.bos_token_id is None else source.bos_token_id
+    genai_config.set_token_ids(config, bos, reference.stop_ids(checkpoint, source), source.pad_token_id)
+    genai_config.set_sampling(config, read_json(generation) if generation.exists() else {})
+    genai_config.write(folder, config)
+
+
+def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
+    """Olive's ModelBuilder pass fails on current GenAI, so the builder is called directly."""
+    from onnxruntime_genai.models import builder
+
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = (str(checkpoint), str(checkpoint), str(folder), "fp32", "cpu", os.path.join(scratch, "cache"))
+        # A window-sized cache is not available on WebGPU, and one export serves every device.
+        options = builder.parse_extra_options(*arguments, ["hf_token=false", "windowed_kv_cache=false"])
+        _flatten_gemma3_rope(options["hf_details"]["hf_config"])
+        builder.create_model(*arguments, **options)
+
+
+def _flatten_gemma3_rope(config: Any) -> None:
+    """The builder expects Gemma 3's RoPE settings as they were before transformers 5 nested them."""
+    if config.model_type == "gemma3_text":
+        nested = config.rope_parameters
+        config.rope_local_base_freq = nested["sliding_attention"]["rope_theta"]
+        config.rope_parameters = nested["full_attention"]
+
+
+def export_with_mobius(checkpoint: Path, folder: Path, context_length: int) -> None:
+    """Olive's MobiusBuilder pass fails on a local folder, so mobius is called directly."""
+    import mobius
+    from mobius.integrations.ort_genai import write_ort_genai_config
+
+    # mobius refuses symbolic links, which is what the Hub's cache is made of.
+    weights = list(map(str, safetensors_files(checkpoint)))
+    with mock.patch("mobius._weight_loading._local_weight_paths", return_value=weights):
+        package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu")
+    package.save(str(folder), progress_bar=False)
+    write_ort_genai_config(package, str(folder), local_config_dir=str(checkpoint))
+    config = genai_config.read(folder)
+    # mobius names model types that GenAI lacks or runs differently, and claims 4096 positions for shorter models.
+    config["model"].update(type="decoder", context_length=context_length)
+    genai_config.write(folder, config)

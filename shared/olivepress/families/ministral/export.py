@@ -1,0 +1,160 @@
+"""Export the three graphs of a Mistral 3 model in float32, and prove them against PyTorch."""
+
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import transformers
+
+from olivepress.basics.cache import scratch_folder
+from olivepress.basics.checks import Check, require
+from olivepress.basics.devices import CPU
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.files import read_json
+from olivepress.basics.progress import say
+from olivepress.bundle import genai_config
+from olivepress.checks import reference
+from olivepress.families.decoder import assemble as decoder
+from olivepress.families.decoder.assemble import Rope, drop_image_input, lazy_weights
+from olivepress.families.decoder.export import SHORT_POSITIONS, prove_export
+from olivepress.families.ministral import source
+from olivepress.families.ministral.edits import free_patch_positions
+from olivepress.families.ministral.fp8 import is_fp8
+from olivepress.families.ministral.settings import longest_side, write_settings
+from olivepress.graph import io
+from olivepress.graph.feeds import Feeds
+from olivepress.parity import repair
+from olivepress.runtime.ranges import open_session
+from olivepress.tasks.text.logits import record_logits
+from olivepress.tasks.vision import pictures
+from olivepress.tasks.vision.fidelity import FEATURES_EXACT
+
+# A larger decoder is checked by its first layers and its head: whole, in float32, it would not fit in memory.
+_MOST_LAYERS_CHECKED, _LAYERS_CHECKED = 4, 2
+# The export and its prepared copy in float32, and the quantized ones.
+_DISK_BYTES_PER_WEIGHT = 10
+
+
+def require_ministral(checkpoint: Path) -> None:
+    """Needs only the settings, so a model that cannot work is refused before its weights are downloaded."""
+    config = read_json(checkpoint / "config.json")
+    kinds = [
+        config.get("model_type"),
+        *(config.get(f"{part}_config", {}).get("model_type") for part in ("text", "vision")),
+    ]
+    if kinds not in (["mistral3", "ministral3", "pixtral"], ["mistral3", "mistral", "pixtral"]):
+        raise OlivepressError(f"{' with '.join(filter(None, kinds))} is not supported: this is for Ministral 3.")
+    if config.get("quantization_config") and not is_fp8(checkpoint):
+        raise OlivepressError("This checkpoint is already quantized. Build from the BF16 or the FP8 release.")
+    source.PixtralPreparer(checkpoint)
+
+
+def _config(checkpoint: Path) -> Any:
+    return transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+
+
+def export_text(checkpoint: Path, folder: Path) -> list[Check]:
+    config = _config(checkpoint)
+    _require_disk(config.text_config, folder)
+    depth = config.text_config.num_hidden_layers
+    layers = depth if depth <= _MOST_LAYERS_CHECKED else _LAYERS_CHECKED
+    say("Running the source model")
+    expected = record_logits(checkpoint, window=SHORT_POSITIONS, layers=layers)
+    with _text_only_bundle(checkpoint, folder / "check", layers) as bundle:
+        checks = prove_export(bundle, expected)
+    say("Exporting the decoder")
+    io.save(_decoder(checkpoint, depth), folder / io.GRAPH_FILE)
+    write_settings(checkpoint, folder)
+    scope = "" if layers == depth else f", in the first {layers} of {depth} layers and the head"
+    return [replace(check, detail=check.detail + scope) for check in checks]
+
+
+def _require_disk(text: Any, folder: Path) -> None:
+    heads = 2 * (text.num_attention_heads + text.num_key_value_heads) * text.head_dim
+    weights = text.hidden_size * (text.num_hidden_layers * (heads + 3 * text.intermediate_size) + text.vocab_size)
+    needed, free = _DISK_BYTES_PER_WEIGHT * weights / 1e9, shutil.disk_usage(folder).free / 1e9
+    if free < needed:
+        raise OlivepressError(
+            f"The cache needs about {needed:.0f} GB, and its disk has {free:.0f}. Set OLIVEPRESS_CACHE."
+        )
+
+
+def _decoder(checkpoint: Path, layers: int) -> ir.Model:
+    config = _config(checkpoint)
+    text = config.text_config
+    text.num_hidden_layers = layers
+    rotary = transformers.models.ministral3.modeling_ministral3.Ministral3RotaryEmbedding(text)
+    rope = Rope(rotary.inv_freq.numpy(), float(rotary.attention_scaling))
+    return decoder.assemble(text, rope, config.image_token_id, lazy_weights(checkpoint))
+
+
+@contextmanager
+def _text_only_bundle(checkpoint: Path, folder: Path, layers: int) -> Iterator[Path]:
+    """The decoder as a plain text model, which GenAI runs without the other two graphs."""
+    folder.mkdir()
+    model = _decoder(checkpoint, layers)
+    drop_image_input(model.graph)
+    io.save(model, folder / io.GRAPH_FILE)
+    write_settings(checkpoint, folder, layers)
+    config = genai_config.read(folder)
+    config["model"]["type"] = "decoder"
+    genai_config.sync_inputs(config["model"]["decoder"], model.graph)
+    genai_config.write(folder, config)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def export_vision(checkpoint: Path, folder: Path) -> list[Check]:
+    """Writes vision.onnx and embedding.onnx."""
+    say("Exporting the vision and embedding graphs with mobius")
+    config = _config(checkpoint)
+    tower, weights = config.vision_config, lazy_weights(checkpoint)
+    for name, model in export_vision_with_mobius(checkpoint, weights):
+        if name == "vision":
+            side, base = longest_side(checkpoint, config), tower.rope_parameters["rope_theta"]
+            free_patch_positions(model.graph, side, tower.hidden_size // tower.num_attention_heads, base)
+        io.save(model, folder / f"{name}.onnx")
+    del model
+    preparer = source.PixtralPreparer(checkpoint)
+    inputs = preparer.inputs([pictures.picture(pictures.HELD_OUT_SEED, (5 * preparer.cell, 8 * preparer.cell))], "")
+    want = preparer.image_features(reference.load_exact(checkpoint, layers=1), inputs).numpy()
+    session = open_session(ir.to_proto(io.load(folder / "vision.onnx")), ["image_features"], folder)
+    error = np.linalg.norm(
+        session.run(None, {"pixel_values": inputs["pixel_values"].numpy()})[0] - want
+    ) / np.linalg.norm(want)
+    detail = f"the features are within {error:.1e} of PyTorch's (limit {FEATURES_EXACT:.0e})"
+    checks = [Check("export parity of the vision graph", bool(error <= FEATURES_EXACT), detail, CPU.provider)]
+    require(checks, "The export")
+    return checks
+
+
+def export_vision_with_mobius(checkpoint: Path, weights: Mapping[str, Callable[[], Any]]) -> Iterator[tuple[str, Any]]:
+    """Olive's MobiusBuilder pass also writes a float decoder, whatever it is asked for, and loads every weight."""
+    import mobius
+    import torch
+    from mobius._weight_loading import apply_weights
+
+    package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu", load_weights=False)
+    for name, component in (("vision", "vision_encoder"), ("embedding", "embedding")):
+        model = package.pop(component)
+        empty = [key for key, value in model.graph.initializers.items() if value.const_value is None]
+        known = {key: short for key in empty if (short := key.removeprefix(f"{component}.")) in weights}
+        apply_weights(model, {key: torch.from_numpy(weights[short]()) for key, short in known.items()})
+        yield name, model
+
+
+def halve(graph: Path, cases: Sequence[Feeds]) -> list[str]:
+    """Convert a graph to float16 where it lies. Returns the nodes that stay in float32."""
+    scan = repair.scan(graph, cases)
+    model = io.load(graph)
+    repair.convert(model.graph, scan, scan.kept)
+    with scratch_folder() as scratch:
+        io.save(model, scratch / graph.name)
+        for file in scratch.iterdir():
+            shutil.move(file, graph.with_name(file.name))
+    return scan.kept

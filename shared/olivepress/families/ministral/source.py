@@ -1,0 +1,44 @@
+"""Ministral's inputs and image features in PyTorch, with transformers' own preprocessing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from olivepress.basics.errors import OlivepressError
+from olivepress.checks import reference
+from olivepress.families.ministral.model import PLACEHOLDER
+from olivepress.families.ministral.settings import image_processor
+
+
+class PixtralPreparer:
+    def __init__(self, checkpoint: Path) -> None:
+        self.config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+        self.tokenizer = reference.load_tokenizer(checkpoint)
+        if not self.tokenizer.chat_template:
+            raise OlivepressError("The checkpoint has no chat template. Build from an instruct model.")
+        if (found := self.tokenizer.convert_tokens_to_ids(PLACEHOLDER)) != self.config.image_token_id:
+            raise OlivepressError(f"The image token is {self.config.image_token_id}, but {PLACEHOLDER} is {found}.")
+        self.cell = self.config.vision_config.patch_size * self.config.spatial_merge_size
+        self.longest_edge = self.config.vision_config.image_size
+        self.image_processor = image_processor(checkpoint, self.config)
+
+    def inputs(self, images: Sequence[Image.Image], prompt: str, system: str | None = None) -> dict[str, Tensor]:
+        """What PixtralProcessor does, which cannot be used without torchvision."""
+        found = self.image_processor(list(images), patch_size=self.cell, return_tensors="pt")
+        sizes = torch.as_tensor(found["image_sizes"])
+        grids = ("[IMG_BREAK]".join([PLACEHOLDER * columns] * rows) for rows, columns in (sizes // self.cell).tolist())
+        turns = [{"role": "user", "content": "".join(f"{grid}[IMG_END]" for grid in grids) + prompt}]
+        chat = [{"role": "system", "content": system}, *turns] if system else turns
+        ids = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        return {"input_ids": torch.tensor([ids]), "pixel_values": found["pixel_values"], "image_sizes": sizes}
+
+    @torch.inference_mode()
+    def image_features(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        pixels = inputs["pixel_values"].to(model.device)
+        found = model.get_image_features(pixel_values=pixels, image_sizes=inputs["image_sizes"], return_dict=True)
+        return torch.cat(list(found.pooler_output)).float().cpu()

@@ -1,0 +1,100 @@
+"""Choose the padding positions that a Whisper encoder must keep, and fit their offsets."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from scipy.ndimage import median_filter
+from torch import Tensor
+
+from olivepress.basics.divergence import mean_kl
+from olivepress.basics.progress import say
+from olivepress.families.whisper import parts, thin
+from olivepress.families.whisper.assemble import POSITIONS
+from olivepress.families.whisper.source import WhisperSource
+from olivepress.graph import edit
+from olivepress.graph.edit import operand
+from olivepress.quantize.matrices import find_matrices
+from olivepress.quantize.program import Program, Tensors, best_device, fast_dtype, window_feeds
+from olivepress.tasks.speech import audio
+from olivepress.tasks.speech.calibration import written_windows
+from olivepress.tasks.speech.decoding import Attempt, Language
+from olivepress.tasks.speech.samples import CALIBRATION, read_clips
+
+# Of the built-in clips: one short enough to show all the padding, and three to check the result on.
+_FITTED, _CHECKED = 1, (3, 5, 8)
+_NEIGHBOURHOOD = 101
+
+
+@torch.no_grad()
+def thin_padding(graph: ir.Graph, checkpoint: Path, sinks: int, stride: int) -> dict[str, Any]:
+    """Edits `graph`. The notes have the KL that this alone causes."""
+    fitted, *checked = (window_feeds(graph, window) for window in _windows(checkpoint))
+    say("Thinning the padding")
+    whole = _program(graph)
+    attention, streams = _observe(whole, fitted)
+    before = [_logits(whole, window) for window in checked]
+    counts = _choose(attention, sinks, stride)
+    corrections = thin.thin_padding(graph, counts)
+    thinned, kept = _program(graph), np.flatnonzero(counts)
+    wanted = {correction.lookup: (correction, true) for correction, true in zip(corrections, streams, strict=True)}
+    for node, values in thinned.walk(fitted):
+        if node in wanted:
+            correction, true = wanted[node]
+            now = _sum(values, *correction.summands)[-len(kept) :]
+            offsets = np.pad((true[kept.tolist()] - now).numpy(), ((1, 0), (0, 0)))
+            correction.table.const_value = ir.tensor(offsets, name=correction.table.name)
+    after = [_logits(thinned, window) for window in checked]
+    return {
+        "positions_kept": len(kept),
+        "kl": round(mean_kl(torch.cat(before).cpu().numpy(), torch.cat(after).cpu().numpy()), 5),
+    }
+
+
+def _windows(checkpoint: Path) -> list[Tensors]:
+    source, clips = WhisperSource(checkpoint, fast_dtype(best_device())), read_clips(CALIBRATION)
+    windows = [next(audio.windows(clips[at].audio)) for at in (_FITTED, *_CHECKED)]
+    return written_windows(source, [Attempt(window, Language("en")) for window in windows])
+
+
+def _program(graph: ir.Graph) -> Program:
+    return Program(graph, find_matrices(graph), best_device())
+
+
+def _logits(program: Program, feeds: Tensors) -> Tensor:
+    *_, (_, values) = program.walk(feeds)
+    return values[program.output][0]
+
+
+def _sum(values: Tensors, a: ir.Value, b: ir.Value) -> Tensor:
+    return (values[a.name or ""] + values[b.name or ""])[0].cpu()
+
+
+def _observe(program: Program, feeds: Tensors) -> tuple[np.ndarray, list[Tensor]]:
+    """The attention that each position gets from speech and tokens, and the stream at the end of each layer."""
+    (own, cross), ends = parts.attentions(program.graph), thin.layer_ends(program.graph)
+    received, streams = torch.zeros(POSITIONS), []
+    for node, values in program.walk(feeds):
+        if node in ends:
+            streams.append(_sum(values, operand(node, 0), operand(node, 1)))
+        elif node in own or node in cross:
+            heads = edit.attributes(node)["num_heads"]
+            q, k = (values[operand(node, at).name or ""][0].unflatten(1, (heads, -1)).transpose(0, 1) for at in (0, 1))
+            scores = q[:, : thin.FEWEST_DENSE * 2 // 3] @ k.mT * k.shape[-1] ** -0.5
+            received += scores.softmax(-1).mean((0, 1)).cpu()
+    return received.numpy(), streams
+
+
+def _choose(attention: np.ndarray, sinks: int, stride: int) -> np.ndarray:
+    """The positions that draw most attention count for themselves; of each run of others, a typical one for all."""
+    padding = np.arange(thin.FEWEST_DENSE, POSITIONS - 1)
+    prominence = attention / median_filter(attention, _NEIGHBOURHOOD).clip(min=1e-12)
+    counts = np.zeros(POSITIONS, int)
+    # The last position differs from all others: the convolutions see the edge there.
+    counts[-1] = counts[padding[np.argsort(-prominence[padding])[:sinks]]] = 1
+    others = padding[counts[padding] == 0]
+    for run in np.split(others, range(stride, len(others), stride)):
+        counts[run[np.argsort(prominence[run])[len(run) // 2]]] = len(run)
+    return counts

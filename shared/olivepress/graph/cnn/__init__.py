@@ -1,1 +1,0 @@
-"""Edits for convolutional networks."""

@@ -1,1 +1,0 @@
-"""The three graphs of a Mistral 3 vision-language model."""

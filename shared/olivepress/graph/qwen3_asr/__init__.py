@@ -1,1 +1,0 @@
-"""The graphs of Qwen3-ASR."""

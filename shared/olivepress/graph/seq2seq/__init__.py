@@ -1,1 +1,0 @@
-"""The graphs of T5, BART and Marian."""

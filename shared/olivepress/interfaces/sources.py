@@ -1,0 +1,66 @@
+"""From a model's name to its source, its checkpoint and its float32 export, each by its family."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from olivepress.basics import cache
+from olivepress.basics.errors import UsageError
+from olivepress.basics.files import copy_plain, key_of, remembered_digest
+from olivepress.basics.hub_ids import PREFIX
+from olivepress.basics.source import Source, find_source, safetensors_files
+from olivepress.basics.toolchain import toolchain_key
+from olivepress.interfaces import registry
+
+# Not all of a checkpoint's text files: a training run may have left its data there.
+_SETTINGS = ("*config.json", "*token*.json", "chat_template.*", "merges.txt", "tekken.json", "vocab.*")
+
+
+def source_of(model: str | dict[str, Any], revision: str | None = None) -> Source:
+    """`model` is an id or a path, or else a config's `input_model` with absolute paths."""
+    families = registry.families()
+    for family in families:
+        if source := family.as_source(model):
+            return source
+    if isinstance(model, dict):
+        raise UsageError(f"input_model: this recipe's family takes no {model.get('type')}.")
+    is_ownerless = any(model in family.ownerless_ids for family in families) and not Path(model, "config.json").exists()
+    return find_source(PREFIX + model if is_ownerless else model, revision)
+
+
+def checkpoint_of(source: Source) -> Path:
+    """With its weights, in a layout that transformers reads."""
+    folder = source.fetch()
+    return registry.family_of(folder).readable(folder)
+
+
+def converted(checkpoint: Path, write: Callable[[list[Path], Path], None]) -> Path:
+    """A copy in the cache. `write` gets the weight files, and a folder that already holds the settings."""
+    shards = safetensors_files(checkpoint)
+    settings = sorted({path for pattern in _SETTINGS for path in checkpoint.glob(pattern) if path.is_file()})
+
+    def convert(folder: Path) -> None:
+        for path in settings:
+            copy_plain(path, folder / path.name)
+        write(shards, folder)
+
+    return cache.made_once("checkpoint", key_of(list(map(remembered_digest, shards + settings))), convert)
+
+
+def cache_key(source: Source) -> str:
+    """Of all that the passes' results depend on, but for their options."""
+    recipe = registry.RECIPE.get()
+    return key_of(source.revision, toolchain_key(), recipe and registry.recipe_family() and registry.code_key(recipe))
+
+
+def exported(source: Source) -> tuple[Path, Path]:
+    """The folder of the export and the checkpoint, for the commands that need no Olive."""
+    family = registry.family_for(source.config())
+    family.require(source.describe())
+    checkpoint = checkpoint_of(source)
+
+    def write(folder: Path) -> None:
+        family.export(checkpoint, folder)
+        family.split_for_search(folder)
+
+    return cache.made_once("export", cache_key(source), write), checkpoint

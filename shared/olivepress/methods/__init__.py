@@ -1,1 +1,0 @@
-"""Quantization and verification. Nothing here knows about Olive."""

@@ -1,1 +1,0 @@
-"""Weight-only quantization of any ONNX graph, with no calibration and no PyTorch."""

@@ -1,1 +1,0 @@
-"""Calibrating, quantizing and proving image classifiers."""

@@ -1,1 +1,0 @@
-"""Proving text-to-text models."""

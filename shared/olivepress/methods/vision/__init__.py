@@ -1,1 +1,0 @@
-"""Calibrating and proving vision-language models."""

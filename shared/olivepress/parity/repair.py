@@ -1,0 +1,74 @@
+"""Find the values that float16 cannot hold, and the fewest nodes to keep in float32."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.progress import say
+from olivepress.graph import float16, io
+from olivepress.graph.edit import label
+from olivepress.graph.emulation import EmulatedFloat16
+from olivepress.graph.feeds import Feeds
+from olivepress.runtime.ranges import peaks_by_case
+from olivepress.search.options import Limits
+from olivepress.search.smooth import search_graph
+
+_SEARCHED_CASES = 16
+
+
+@dataclass
+class Scan:
+    peaks: dict[str, float]
+    """Of every float32 value."""
+    kept: list[str]
+    """The nodes that touch one near float16's limit."""
+    hardest_first: list[Feeds]
+    makers: dict[str, str]
+    """The node behind each value, whose own name may say nothing."""
+
+    def tensors(self) -> list[dict[str, Any]]:
+        near = {name: peak for name, peak in self.peaks.items() if not peak < float16.SAFE_MAGNITUDE}
+        return [
+            {
+                "tensor": name,
+                "node": self.makers.get(name, ""),
+                "peak": peak if math.isfinite(peak) else None,
+                "overflows": not peak <= float16.LARGEST,
+            }
+            for name, peak in sorted(near.items(), key=lambda pair: -pair[1])
+        ]
+
+
+def scan(graph: Path, cases: Sequence[Feeds]) -> Scan:
+    say("Looking for values that would overflow float16")
+    by_case = peaks_by_case(graph, cases)
+    peaks = {name: float(own.max()) for name, own in by_case.items()}
+    overflows = np.sum([own > float16.LARGEST for own in by_case.values()], axis=0)
+    hardest_first = [cases[at] for at in np.argsort(-overflows, kind="stable")]
+    nodes = io.load(graph).graph
+    makers = {str(output.name): label(node) for node in nodes for output in node.outputs}
+    return Scan(peaks, float16.near_overflow(nodes, peaks), hardest_first, makers)
+
+
+def fewest_to_keep(graph: Path, found: Scan, already: Sequence[str], max_kl: float, **workers: Any) -> dict[str, Any]:
+    """The search's notes. The nodes in `already` stay in float32 in any case."""
+    model = io.load(graph)
+    nodes = set(map(label, float16.convertible(model.graph, found.peaks))) - set(already)
+    if not nodes:
+        return {"nodes_to_exclude": [], "failure": None}
+    limits = Limits(max_growth=math.inf, max_loss=max_kl, enough=max_kl)
+    cases = found.hardest_first[:_SEARCHED_CASES]
+    return search_graph(model, EmulatedFloat16(nodes, found.peaks), cases, limits, **workers)[2]
+
+
+def convert(graph: ir.Graph, found: Scan, kept: Sequence[str]) -> None:
+    float16.convert_to_float16(graph, found.peaks, set(kept))
+    for output in graph.outputs:
+        if str(output.name).startswith("present") and output.dtype == float16.FULL:
+            raise OlivepressError(f"The attention behind {output.name} overflows float16. Build without float16.")

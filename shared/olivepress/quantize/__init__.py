@@ -1,0 +1,1 @@
+"""Weight quantization. `pipeline.py` is the calibrated one, and `survey.py` starts that of any graph."""

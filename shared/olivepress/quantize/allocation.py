@@ -1,0 +1,151 @@
+"""Choose a format for each part of each matrix, by measured loss per byte."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from olivepress.graph.embeddings import IMAGE_ENTRY, PROJECT, RESTORE
+from olivepress.graph.nbits import HELPER_SHIFTS, PER_CHANNEL_BITS, Format
+from olivepress.quantize.grid import round_to_nearest
+from olivepress.quantize.matrices import Matrix
+from olivepress.quantize.options import QuantizeOptions
+from olivepress.quantize.rounding import column_feedback, row_feedback
+from olivepress.quantize.statistics import WHOLE_TENSOR, Sensitivity
+
+# Decoding is bound by memory, so time is counted in bytes: what could be read while handling a block or a node.
+_BLOCK_TIME, _NODE_TIME = 20, 75_000
+# In an encoder, for each weight: its arithmetic for one clip, shared among the clip's tokens.
+_PER_CHANNEL_TIME, _BLOCKWISE_TIME = 1.0, 2.5
+# The graph's own bytes for one product or lookup, and for its helper nodes.
+_NODE_BYTES, _HELPER_BYTES = 900, 1500
+_TIE_BREAK = 0.1
+_HEADROOM_STEPS = 20
+# Only calibration can tell where outliers make longer blocks unsafe.
+_UNCALIBRATED_BLOCK = 64
+_WEIGHTS_SAMPLED = 16384
+
+
+def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
+    """Of those with equal size and block, only the most precise: padding that is there anyway may as well help."""
+    columns, blocks = matrix.columns, sorted(options.block_sizes)
+    if options.effort == "quick":
+        blocks = [block for block in blocks if block <= _UNCALIBRATED_BLOCK] or blocks
+    groups = [group for group in HELPER_SHIFTS if options.helper_codes and columns % group == 0]
+    formats = [Format(bits, block, 0, options.symmetric) for bits in (4, 8) for block in blocks]
+    for block in [block for block in blocks if block <= max(columns, blocks[0])][-2:]:
+        finest_last = [Format(4, block, group, options.symmetric) for group in sorted(groups, reverse=True)]
+        formats += {fmt.blocks(columns): fmt for fmt in finest_last}.values()
+    # These are small, and everything passes through them.
+    widths = [8] if matrix.name in (RESTORE, PROJECT, IMAGE_ENTRY) else options.bits
+    formats = [fmt for fmt in formats if fmt.bits in widths]
+    if matrix.is_in_encoder and options.per_channel and options.effort != "quick":
+        formats.append(Format(PER_CHANNEL_BITS, columns))
+    return [fmt for fmt in formats if options.pad_blocks or fmt.stored(columns) % fmt.block == 0]
+
+
+def measure_losses(weight: Tensor, formats: Sequence[Format], sensitivity: Sensitivity | None) -> Tensor:
+    """The KL that each format would add, from really rounding a sample of the rows."""
+    energy = weight.square().sum(1).clamp(min=1e-20)
+    if sensitivity is None:
+        # With nothing measured, the same relative error is taken to cost the same in every part.
+        column_cost, stakes = torch.ones_like(weight[0]), energy / energy.sum()
+    else:
+        across, row_cost = column_feedback(sensitivity.columns), sensitivity.rows
+        if row_cost.ndim == 2:
+            # The coupling of rows carries over to other text only in part.
+            down = row_feedback(row_cost)
+            row_cost = down.cost * down.measured_share**0.5
+        column_cost, stakes = across.cost * across.measured_share, energy * row_cost / 2
+    count = max(8, _WEIGHTS_SAMPLED // weight.shape[1])
+    marks = (torch.arange(count).to(stakes) + 0.5) / count * stakes.sum()
+    sample = torch.searchsorted(stakes.cumsum(0), marks).clamp(max=len(weight) - 1)
+    errors = torch.stack([round_to_nearest(weight[sample], fmt, column_cost)[1] for fmt in formats])
+    blocks = [WHOLE_TENSOR if fmt.is_per_channel else fmt.block for fmt in formats]
+    inputs = [sensitivity.input_rounding.get(block, 0) if sensitivity else 0 for block in blocks]
+    return (errors / energy[sample]).mean(1) * stakes.sum() + torch.tensor(inputs).to(errors)
+
+
+@dataclass
+class Menu:
+    """The ways to store one matrix: its first parts in one format, and the rest in another or the same."""
+
+    formats: list[Format]
+    plans: np.ndarray
+    """[plan, part]: indices of formats."""
+    size: np.ndarray
+    time: np.ndarray
+    """Beyond that of reading `size` bytes."""
+
+    def losses(self, by_part: np.ndarray) -> np.ndarray:
+        return by_part[np.arange(len(by_part)), self.plans].sum(1)
+
+
+def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
+    formats, count = formats_for(matrix, options), len(matrix.parts)
+    pairs = itertools.product(range(len(formats)), repeat=2)
+    plans = np.array(sorted({(a,) * cut + (b,) * (count - cut) for a, b in pairs for cut in range(count)}))
+    rows, uses = np.array(list(map(len, matrix.parts))), bool(matrix.product) + bool(matrix.lookup)
+    row_bytes, blocks, groups = np.array(
+        [(f.row_bytes(matrix.columns), f.blocks(matrix.columns), f.group) for f in formats]
+    ).T
+    first, last = plans[:, 0], plans[:, -1]
+    split = first != last
+    helpers = (groups[first] > 0).astype(int) + ((groups[last] > 0) & (groups[last] != groups[first]))
+    size = row_bytes[plans] @ rows + uses * (_NODE_BYTES * (1 + split) + _HELPER_BYTES * (helpers + split))
+    time = (_BLOCK_TIME * blocks[plans] @ rows + _NODE_TIME * (3 * split + 2 * helpers)) * bool(matrix.product)
+    if matrix.is_in_encoder and options.per_channel:
+        work = [
+            f.blocks(matrix.columns) * f.block * (_PER_CHANNEL_TIME if f.is_per_channel else _BLOCKWISE_TIME)
+            for f in formats
+        ]
+        time = time + np.array(work)[plans] @ rows
+    return Menu(formats, plans, size, time)
+
+
+def smallest_size(menus: Sequence[Menu]) -> int:
+    return sum(int(menu.size.min()) for menu in menus)
+
+
+def within_size(menus: Sequence[Menu], losses: Sequence[np.ndarray], size: float) -> list[int]:
+    """The plan for each matrix that is best for the bytes. Speed only decides between near equals."""
+    sizes, costs = [menu.size for menu in menus], [menu.size + _TIE_BREAK * menu.time for menu in menus]
+    affordable = sum(own[cost.argmin()] for own, cost in zip(sizes, costs, strict=True)) <= size
+    return _allocate(losses, costs if affordable else sizes, sizes, size)
+
+
+def within_headroom(menus: Sequence[Menu], losses: Sequence[np.ndarray], headroom: float, enough: float) -> list[int]:
+    """The best plans that cost, in bytes and time together, up to a given share more than the cheapest."""
+    costs = [menu.size + menu.time for menu in menus]
+    for share in np.linspace(0, headroom, _HEADROOM_STEPS + 1)[1:] if enough else [headroom]:
+        chosen = _allocate(losses, costs, costs, (1 + share) * sum(cost.min() for cost in costs))
+        if sum(loss[plan] for loss, plan in zip(losses, chosen, strict=True)) <= enough:
+            break
+    return chosen
+
+
+def _allocate(
+    losses: Sequence[np.ndarray], costs: Sequence[np.ndarray], charges: Sequence[np.ndarray], budget: float
+) -> list[int]:
+    """Upgrade all matrices until one more unit of cost buys the same in each, and their charges fill the budget."""
+
+    def choose(price: float) -> list[int]:
+        return [int((loss + price * cost).argmin()) for loss, cost in zip(losses, costs, strict=True)]
+
+    def spare(chosen: list[int]) -> float:
+        return budget - sum(charge[plan] for charge, plan in zip(charges, chosen, strict=True))
+
+    low, high = 1e-30, 1e10
+    for _ in range(40):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if spare(choose(middle)) >= 0 else (middle, high)
+    chosen = choose(high)
+    # The next upgrade was too large to fit, but smaller ones that are nearly as good may.
+    for price in high * np.geomspace(1, 0.25, 24):
+        for at, plan in enumerate(choose(price)):
+            if plan != chosen[at] and charges[at][plan] - charges[at][chosen[at]] <= spare(chosen):
+                chosen[at] = plan
+    return chosen

@@ -1,0 +1,64 @@
+"""The passes that quantize weights."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from olivepress.basics.files import remembered_digest
+from olivepress.basics.progress import say
+from olivepress.bundle import genai_config
+from olivepress.interfaces.passes import GraphPass, Notes, Pass, Step
+from olivepress.quantize.options import GraphOptions, QuantizeOptions
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+class QuantizeWeights(GraphPass):
+    """Calibrated, mixed-precision MatMulNBits."""
+
+    Options = QuantizeOptions
+    cpu_only_options = ("per_channel",)
+    lossy = True
+
+    def edit(self, graph: ir.Graph, step: Step, options: QuantizeOptions) -> Notes:
+        from olivepress.graph.rotary_tables import compute_rotary_tables
+        from olivepress.quantize.pipeline import Job, quantize
+
+        compute_rotary_tables(graph)
+        family = step.family
+        calibration = None
+        if options.effort != "quick":
+            samples = Path(options.samples) if options.samples else None
+            calibration = family.task.calibration(step.graph, step.checkpoint, samples)
+        elif idle := [name for name in ("per_channel", "enough_kl") if getattr(options, name)]:
+            say(f"Effort quick does not calibrate, so it leaves out {' and '.join(idle)}")
+        head_size = genai_config.head_size(step.graph.parent)
+        job = Job(graph, step.graph, calibration, _resume_folder(step), head_size, family.reserved_bytes(step.graph))
+        return quantize(job, options)
+
+
+def _resume_folder(step: Step) -> Path:
+    """Beside Olive's `runs` folder, so that it outlives this run and goes with the cache."""
+    weights = sorted(step.graph.parent.glob(f"{step.graph.name}*"))
+    return step.output.parents[2] / "calibration" / "-".join(remembered_digest(path)[:12] for path in weights)
+
+
+class QuantizeGraph(Pass):
+    """Uncalibrated n-bit weights for any ONNX graph."""
+
+    Options = GraphOptions
+    lossy = True
+
+    def run(self, step: Step, options: GraphOptions) -> Notes:
+        from olivepress.graph import io
+        from olivepress.graph.tree import load_graph
+        from olivepress.quantize import rewrite, survey
+
+        model = load_graph(step.graph)
+        if options.quant_format == "QDQ":
+            rewrite.allow_qdq(model)
+        found = survey.survey(model.graph, options)
+        notes = survey.summary(model.graph, found, options)
+        rewrite.rewrite(model, found, options)
+        io.save(model, step.output / io.GRAPH_FILE)
+        return notes

@@ -1,0 +1,237 @@
+"""Quantize a graph that ends in logits: calibrate, measure, allocate, round, distil, write.
+
+Every slow step leaves its result in a StepCache. A second size reuses the statistics, and a killed run resumes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from olivepress.basics.errors import OlivepressError, UsageError, nearest
+from olivepress.basics.files import key_of
+from olivepress.basics.progress import say, track
+from olivepress.graph import edit
+from olivepress.graph.float16 import store_as_float16
+from olivepress.graph.nbits import Blocks, Format
+from olivepress.graph.nbits_nodes import replace_with_blocks
+from olivepress.interfaces.task import Calibration
+from olivepress.quantize import allocation, statistics
+from olivepress.quantize.allocation import Menu
+from olivepress.quantize.distill import distill_scales
+from olivepress.quantize.grid import round_to_nearest
+from olivepress.quantize.matrices import Matrix, ends_in_logits, find_matrices
+from olivepress.quantize.options import QuantizeOptions
+from olivepress.quantize.program import (
+    Program,
+    Tensors,
+    best_device,
+    joined,
+    tokens_in,
+    unsupported_operators,
+    window_feeds,
+)
+from olivepress.quantize.rounding import round_matrix
+from olivepress.quantize.step_cache import StepCache
+
+_WINDOWS_PER_BATCH = 2
+_WORTH_HALVING = 16384
+# The nodes that later passes add, as a share of the graph file, and in bytes.
+_GRAPH_GROWTH, _GRAPH_SLACK = 1.15, 8000
+_CURVE_POINTS = 16
+# Without calibration there is no accuracy to spare, so more bytes are allowed and speed comes second.
+# Large models bear rounding better, and need less of that.
+_UNCALIBRATED_HEADROOM, _MOST_UNCALIBRATED_BYTES = 0.1, 60e6
+
+
+@dataclass
+class Job:
+    graph: ir.Graph
+    graph_path: Path
+    calibration: Calibration | None
+    """None for effort quick."""
+    cache_folder: Path
+    """For this graph alone."""
+    head_size: int = 0
+    """Where the graph leaves it open."""
+    reserve: int = 0
+    """Bytes that later passes add."""
+
+
+@torch.no_grad()
+def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
+    """Edits `job.graph`. Returns notes for the manifest and the report."""
+    matrices = _selected(find_matrices(job.graph, options.split_vocabulary), options)
+    menus = [allocation.menu_for(matrix, options) for matrix in matrices]
+    fixed = _shrink_the_rest(job, matrices) + job.reserve + round(options.other_graphs_size * 1e6)
+    _require_fit(allocation.smallest_size(menus) + fixed, options.max_size)
+
+    if options.effort != "quick" and (unknown := unsupported_operators(job.graph)):
+        raise OlivepressError(
+            f"Calibration cannot run the operator {unknown[0]}. Build this model with --effort quick."
+        )
+    layout = [(matrix.name, len(matrix.parts)) for matrix in matrices]
+    identity = key_of(job.calibration and job.calibration.identity, options.windows, options.seed, layout)
+    step_cache = StepCache(job.cache_folder / identity, best_device())
+    try:
+        return _quantize_matrices(job, options, matrices, menus, fixed, step_cache)
+    finally:
+        # The windows are excerpts of the samples, which may be private.
+        if options.samples:
+            step_cache.discard("windows")
+
+
+def _quantize_matrices(
+    job: Job, options: QuantizeOptions, matrices: list[Matrix], menus: list[Menu], fixed: int, step_cache: StepCache
+) -> dict[str, Any]:
+    notes: dict[str, Any] = {"effort": options.effort}
+    measured: StepCache | None = None
+    if job.calibration is not None:
+        program = Program(job.graph, matrices, step_cache.device)
+        if "measured" in step_cache:
+            say("Reusing the calibration of an earlier build")
+        else:
+            windows = _windows(job, options, step_cache)
+            starts = range(0, len(first := windows[: options.windows[0]]), _WINDOWS_PER_BATCH)
+            batches = [batch for at in starts for batch in joined(first[at : at + _WINDOWS_PER_BATCH])]
+            statistics.measure(program, matrices, batches, step_cache)
+            step_cache["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}
+        measured = step_cache
+        notes |= {"calibration": job.calibration.description, "tokens": int(step_cache["measured"]["tokens"])}
+    losses = [
+        menu.losses(_part_losses(matrix, index, menu, measured, step_cache.device))
+        for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
+    ]
+    chosen = _choose(menus, losses, fixed, options)
+    formats = [[menu.formats[at] for at in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
+    rounded = {
+        matrix: _round(matrix, index, formats[index], measured, step_cache.device)
+        for index, matrix in enumerate(track(matrices, "Rounding"))
+    }
+    if options.effort == "best" and ends_in_logits(job.graph):
+        notes["distillation"] = distill_scales(
+            program, rounded, _windows(job, options, step_cache), options.windows[1], step_cache
+        )
+    notes["matrices"] = [_describe(matrix, own) for matrix, own in zip(matrices, formats, strict=True)]
+    if measured is not None:
+        notes["predicted_kl"] = float(sum(loss[plan] for loss, plan in zip(losses, chosen, strict=True)))
+        notes["curve"] = _curve(menus, losses, fixed)
+    for matrix in matrices:
+        replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
+    return notes
+
+
+def _selected(matrices: list[Matrix], options: QuantizeOptions) -> list[Matrix]:
+    names = [matrix.name for matrix in matrices]
+    for pattern in options.exclude:
+        if not any(pattern in name for name in names):
+            raise UsageError(f"exclude: no weight has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
+    wanted = [matrix for matrix in matrices if not any(pattern in matrix.name for pattern in options.exclude)]
+    selected = [matrix for matrix in wanted if allocation.formats_for(matrix, options)]
+    if not selected:
+        raise OlivepressError("The graph has no weights left to quantize.")
+    return selected
+
+
+def _shrink_the_rest(job: Job, matrices: Sequence[Matrix]) -> int:
+    """Store large leftovers, such as position tables, in float16. Returns the bytes of all but the matrices."""
+    quantized = {matrix.weight for matrix in matrices}
+
+    def others() -> list[ir.Value]:
+        return [value for value in job.graph.initializers.values() if value not in quantized and value.uses()]
+
+    for value in others():
+        tensor = edit.tensor_of(value)
+        if tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) > 1 and tensor.size >= _WORTH_HALVING:
+            store_as_float16(job.graph, value)
+    inner = [value for graph in job.graph.subgraphs() for value in graph.initializers.values()]
+    graph_bytes = job.graph_path.stat().st_size * _GRAPH_GROWTH + _GRAPH_SLACK
+    return int(graph_bytes + sum(edit.tensor_of(value).nbytes for value in others() + inner))
+
+
+def _require_fit(smallest: int, max_size: float | None) -> None:
+    if max_size is not None and max_size * 1e6 < smallest:
+        needed = np.ceil(smallest / 1e4) / 100
+        raise OlivepressError(f"This model cannot fit in {max_size:g} MB. The smallest possible size is {needed:g} MB.")
+
+
+def _choose(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int, options: QuantizeOptions) -> list[int]:
+    if options.max_size is not None:
+        return allocation.within_size(menus, losses, options.max_size * 1e6 - fixed)
+    if options.effort == "quick":
+        smallest = allocation.smallest_size(menus)
+        extra = min(_UNCALIBRATED_HEADROOM * smallest, _MOST_UNCALIBRATED_BYTES)
+        return allocation.within_size(menus, losses, (1 + options.headroom) * smallest + extra)
+    return allocation.within_headroom(menus, losses, options.headroom, options.enough_kl)
+
+
+def _windows(job: Job, options: QuantizeOptions, step_cache: StepCache) -> list[Tensors]:
+    """The graph's inputs for each window."""
+    if "windows" not in step_cache:
+        assert job.calibration is not None
+        made = job.calibration.windows(max(options.windows), options.seed)
+        step_cache["windows"] = {f"{at}.{name}": x for at, window in enumerate(made) for name, x in window.items()}
+    given: dict[int, Tensors] = {}
+    for key, x in step_cache["windows"].items():
+        at, name = key.split(".")
+        given.setdefault(int(at), {})[name] = x
+    return [window_feeds(job.graph, window, job.head_size) for _, window in sorted(given.items())]
+
+
+def _part_losses(
+    matrix: Matrix, index: int, menu: Menu, step_cache: StepCache | None, device: torch.device
+) -> np.ndarray:
+    key = f"losses-{index}-{key_of(list(map(repr, menu.formats)))}"
+    if step_cache is not None and key in step_cache:
+        return step_cache[key]["losses"].cpu().numpy()
+    known = [None] * len(matrix.parts) if step_cache is None else statistics.read_sensitivity(step_cache, matrix, index)
+    parts = zip(matrix.read_parts(device), known, strict=True)
+    losses = torch.stack([allocation.measure_losses(weight, menu.formats, own) for weight, own in parts])
+    if step_cache is not None:
+        step_cache[key] = {"losses": losses}
+    return losses.cpu().numpy()
+
+
+def _round(
+    matrix: Matrix, index: int, formats: list[Format], step_cache: StepCache | None, device: torch.device
+) -> list[Blocks]:
+    if step_cache is None:
+        parts = zip(matrix.read_parts(device), formats, strict=True)
+        return [round_to_nearest(weight.contiguous(), fmt, torch.ones_like(weight[0]))[0] for weight, fmt in parts]
+    keys = [f"rounded-{index}-{part}-{key_of(repr(fmt))}" for part, fmt in enumerate(formats)]
+    if not all(key in step_cache for key in keys):
+        known = statistics.read_sensitivity(step_cache, matrix, index)
+        for key, weight, fmt, own in zip(keys, matrix.read_parts(device), formats, known, strict=True):
+            if key not in step_cache:
+                blocks = round_matrix(weight, fmt, own)
+                step_cache[key] = {
+                    name: torch.from_numpy(getattr(blocks, name)) for name in ("codes", "scales", "zeros")
+                }
+    return [
+        Blocks(fmt, **{name: x.cpu().numpy() for name, x in step_cache[key].items()})
+        for key, fmt in zip(keys, formats, strict=True)
+    ]
+
+
+def _describe(matrix: Matrix, formats: list[Format]) -> dict[str, Any]:
+    size = sum(fmt.row_bytes(matrix.columns) * len(part) for fmt, part in zip(formats, matrix.parts, strict=True))
+    return {
+        "name": matrix.name,
+        "shape": [matrix.rows, matrix.columns],
+        "formats": list(dict.fromkeys(map(str, formats))),
+        "bits_per_weight": round(8 * size / (matrix.rows * matrix.columns), 2),
+    }
+
+
+def _curve(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int) -> list[tuple[float, float]]:
+    """MB against predicted KL, over the sizes worth having."""
+    points = []
+    for ratio in np.linspace(1.02, 1.5, _CURVE_POINTS):
+        chosen = allocation.within_size(menus, losses, ratio * allocation.smallest_size(menus))
+        size, loss = np.sum([(m.size[plan], own[plan]) for m, own, plan in zip(menus, losses, chosen, strict=True)], 0)
+        points.append((round((size + fixed) / 1e6, 2), float(f"{loss:.3g}")))
+    return points

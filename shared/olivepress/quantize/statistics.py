@@ -1,0 +1,190 @@
+"""How much the model's output distribution cares about each weight.
+
+For a small change D of a matrix, the KL divergence is about trace(D' G D H) / 2. H is the covariance of the
+matrix's inputs and G that of the gradients at its outputs, each token weighted by the size of the other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from olivepress.basics.progress import track
+from olivepress.quantize.matrices import Matrix, ends_in_logits
+from olivepress.quantize.options import BlockSize
+from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, first_scored, tokens_in
+from olivepress.quantize.step_cache import StepCache
+
+# Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
+_COLUMN_TEMPERING, _ROW_TEMPERING = 0.75, 0.5
+_EXACT_SHARE = 32
+_BLOCKS = get_args(BlockSize)
+WHOLE_TENSOR = 0
+_NEVER_ZERO = 1e-20
+
+
+@dataclass
+class Sensitivity:
+    columns: Tensor
+    """H, per token."""
+    rows: Tensor
+    """G, with a trace of one: a matrix, or only its diagonal."""
+    input_rounding: dict[int, float] = field(default_factory=dict)
+    """By block size or WHOLE_TENSOR, the KL that comes from the runtime's rounding of the inputs to 8 bits."""
+
+
+def read_sensitivity(step_cache: StepCache, matrix: Matrix, index: int) -> list[Sensitivity]:
+    """One for each part, summed over the matrix's uses."""
+    uses = [step_cache[key] for use in ("product", "lookup") if (key := f"{use}-{index}") in step_cache]
+    parts = []
+    for part in range(len(matrix.parts)):
+        columns = torch.stack([_with_trace(use[f"columns{part}"], use[f"total{part}"]) for use in uses]).sum(0)
+        parts.append(Sensitivity(columns, _with_trace(uses[0][f"rows{part}"], 1)))
+        if matrix.product:
+            totals = [float(uses[0][f"total{other}"]) + _NEVER_ZERO for other in range(len(matrix.parts))]
+            losses = uses[0]["input_rounding"] * totals[part] / sum(totals)
+            parts[-1].input_rounding = dict(zip((*_BLOCKS, WHOLE_TENSOR), losses.tolist(), strict=True))
+    return parts
+
+
+def _with_trace(covariance: Tensor, trace: Tensor | float) -> Tensor:
+    diagonal = covariance.diagonal() if covariance.ndim == 2 else covariance
+    diagonal += _NEVER_ZERO
+    return covariance / diagonal.sum() * (trace + _NEVER_ZERO)
+
+
+def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tensors], step_cache: StepCache) -> None:
+    """Sweep the stages forwards, then backwards. Activations wait on disk, and finished stages are skipped."""
+    dtype, last = fast_dtype(program.device), len(program.stages) - 1
+    todo = [(at, False) for at in range(last)] + [(at, True) for at in range(last, -1, -1)]
+    todo = [(at, backwards) for at, backwards in todo if f"done-{at}-{backwards}" not in step_cache]
+    steps = [(at, backwards, batch) for at, backwards in todo for batch in range(len(batches))]
+    for at, backwards, batch in track(steps, "Measuring what each weight matters") if steps else ():
+        stage = program.stages[at]
+        if batch == 0:
+            watcher = _Watcher(program.device, dtype, backwards)
+        inputs = (
+            step_cache[f"inputs-{at}-{batch}"] if at else {k: v.to(program.device) for k, v in batches[batch].items()}
+        )
+        if backwards:
+            fisher = partial(_fisher_probe, first=first_scored(batches[batch]))
+            probe = partial(fisher if ends_in_logits(program.graph) else _feature_probe, seed=batch)
+            gradients = probe if at == last else step_cache[f"gradients-{at + 1}-{batch}"]
+            earlier = program.backward(stage, inputs, watcher, gradients)
+            if at:
+                step_cache[f"gradients-{at}-{batch}"] = earlier
+        else:
+            with torch.no_grad():
+                step_cache[f"inputs-{at + 1}-{batch}"] = program.run(stage, inputs, watcher)
+        if batch == len(batches) - 1:
+            tokens = sum(map(tokens_in, batches))
+            for (use, matrix), sums in watcher.sums.items():
+                step_cache[f"{use}-{matrices.index(matrix)}"] = {name: total / tokens for name, total in sums.items()}
+            step_cache[f"done-{at}-{backwards}"] = {}
+            if backwards:
+                step_cache.discard(f"inputs-{at}-")
+                step_cache.discard(f"gradients-{at + 1}-")
+
+
+def _fisher_probe(logits: Tensor, seed: int, first: int = 0) -> Tensor:
+    """A random gradient whose covariance is the Fisher matrix of the softmax, diag(p) - pp'.
+
+    Random signs give that covariance with less noise than labels sampled from the model do.
+    """
+    vocabulary = logits.shape[-1]
+    flat = logits.reshape(-1, vocabulary)
+    noise = torch.randint(2, (vocabulary + len(flat),), generator=torch.Generator().manual_seed(seed))
+    signs = (2.0 * noise - 1).to(logits.device).unfold(0, vocabulary, 1)[: len(flat)]
+    probe = torch.empty_like(flat)
+    for out, rows, row_signs in zip(probe.split(16), flat.split(16), signs.split(16), strict=True):
+        p = rows.softmax(-1, dtype=torch.float32)
+        shaken = p.sqrt().mul_(row_signs)
+        out.copy_(shaken.addcmul_(p, shaken.sum(-1, keepdim=True), value=-1))
+    return probe.view_as(logits).index_fill_(-2, torch.arange(first, device=logits.device), 0)
+
+
+def _feature_probe(features: Tensor, seed: int) -> Tensor:
+    signs = torch.randint(2, features.shape, generator=torch.Generator().manual_seed(seed)).to(features) * 2 - 1
+    return signs / features.float().norm().clamp(min=_NEVER_ZERO).to(features)
+
+
+class _Watcher(FloatWeights):
+    def __init__(self, device: torch.device, dtype: torch.dtype, watching: bool) -> None:
+        super().__init__(device, dtype)
+        self.watching = watching
+        self.sums: dict[tuple[str, Matrix], Tensors] = {}
+
+    def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
+        if not self.watching:
+            return super().multiply(matrix, x)
+        x = x.to(self.dtype).view_as(x).requires_grad_()
+        y, seen = super().multiply(matrix, x), x.detach().flatten(0, -2)
+        y.register_hook(partial(self._saw_product, matrix, seen))
+        x.register_hook(partial(self._saw_input, matrix, seen))
+        return y
+
+    def look_up(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        y = super().look_up(matrix, ids)
+        if self.watching:
+            y.requires_grad_().register_hook(partial(self._saw_lookup, matrix, ids.flatten()))
+        return y
+
+    def _saw_product(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
+        sums = self.sums.setdefault(("product", matrix), {})
+        input_size = _norms(x)
+        for index, part in enumerate(matrix.parts):
+            g = gradient.flatten(0, -2)[:, part.start : part.stop]
+            gradient_size = _norms(g)
+            stake = (input_size * gradient_size).clamp(min=_NEVER_ZERO)
+            heavy, row_weights = (
+                stake.topk(max(1, len(x) // _EXACT_SHARE)).indices,
+                input_size * stake ** (_ROW_TEMPERING - 1),
+            )
+            _add(sums, f"total{index}", stake.square().sum())
+            _add(sums, f"columns{index}", _weighted_gram(x, gradient_size**_COLUMN_TEMPERING, heavy))
+            if matrix.is_vocabulary:
+                # A few thousand tokens say little about single rows of a vocabulary.
+                _add(sums, f"rows{index}", torch.ones(len(part), device=x.device))
+            elif len(part) > 2 * matrix.columns:
+                # The neurons of an MLP barely interact.
+                _add(sums, f"rows{index}", (g * row_weights[:, None].to(g.dtype)).square_().sum(0).float())
+            else:
+                _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
+
+    def _saw_input(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
+        padded = (functional.pad(t, (0, -x.shape[1] % _BLOCKS[-1])) for t in (x.abs(), gradient.square().view_as(x)))
+        peaks, stakes = (t.view(-1, _BLOCKS[0]) for t in padded)
+        peaks, stakes, losses = peaks.amax(1).float(), stakes.sum(1).float(), []
+        for _ in _BLOCKS:
+            losses.append((peaks / 127).square() @ stakes / 24)
+            peaks, stakes = torch.maximum(peaks[:-1:2], peaks[1::2]), stakes[:-1:2] + stakes[1::2]
+        span = x.amax().clamp(min=0).float() - x.amin().clamp(max=0)
+        losses.append((span / 255).square() * gradient.square().sum(dtype=torch.float32) / 24)
+        _add(self.sums["product", matrix], "input_rounding", torch.stack(losses))
+
+    def _saw_lookup(self, matrix: Matrix, ids: Tensor, gradient: Tensor) -> None:
+        sums = self.sums.setdefault(("lookup", matrix), {})
+        for index, part in enumerate(matrix.parts):
+            g = gradient.flatten(0, -2)[(ids >= part.start) & (ids < part.stop)]
+            _add(sums, f"total{index}", g.square().sum())
+            _add(sums, f"columns{index}", g.T @ g)
+            _add(sums, f"rows{index}", torch.ones(len(part), device=g.device))
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1).float()
+
+
+def _weighted_gram(x: Tensor, weights: Tensor, heavy: Tensor) -> Tensor:
+    """The heaviest tokens are summed in float32: in bfloat16 their rounding error would bury all the others."""
+    exact = x[heavy].float() * weights[heavy, None]
+    rest = x * weights.index_fill(0, heavy, 0).to(x.dtype)[:, None]
+    return (rest.T @ rest).float().addmm_(exact.T, exact)
+
+
+def _add(sums: Tensors, name: str, term: Tensor) -> None:
+    sums[name] = sums[name].add_(term) if name in sums else term

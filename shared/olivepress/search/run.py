@@ -1,0 +1,169 @@
+"""From a search's config to its results, report and exports."""
+
+import itertools
+import json
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from olivepress.basics import cache
+from olivepress.basics.devices import DEVICES, Device, device_named
+from olivepress.basics.errors import OlivepressError, UsageError, nearest
+from olivepress.basics.files import empty_folder, key_of, read_text, remembered_digest
+from olivepress.basics.ownership import copy_outputs, write_output
+from olivepress.basics.samples import read_examples
+from olivepress.basics.source import Source
+from olivepress.basics.toolchain import toolchain_key
+from olivepress.bundle.generation import task_prefixes
+from olivepress.graph.edit import label
+from olivepress.graph.tree import load_with_files
+from olivepress.interfaces import registry
+from olivepress.interfaces.sources import exported, source_of
+from olivepress.search.config import find_checkpoint, find_graphs, require_task
+from olivepress.search.options import Limits, SearchConfig
+from olivepress.search.study import Study
+from olivepress.search.subjects import SINGLE
+
+FORMAT_VERSION = 1
+# A single graph's lists go where an encoder's would, so that one reader serves both.
+_SIDES = {"encoder": "encoder", "decoder": "decoder", SINGLE: "encoder"}
+_EXCLUDED, _IN_BLOCKS = "{}_nodes_to_exclude", "{}_nodes_in_blocks"
+
+
+def run(config: SearchConfig, results: Path | None, export: Path | None, saved: Path | None) -> dict[str, Any]:
+    start, examples, device = time.perf_counter(), read_examples(config.samples_jsonl), _device(config)
+    lists, export = _read_results(saved) if saved else None, export or (saved and saved.parent)
+    _require_writable(results, export)
+    graphs = find_graphs(config)
+    checkpoint = find_checkpoint(config, graphs)
+    require_task(
+        config, list(task_prefixes(checkpoint)) if checkpoint and (checkpoint / "config.json").exists() else []
+    )
+    if not graphs:
+        graphs = exported_graphs(source_of(str(config.model_dir)))
+    settings = (
+        sorted(path for kind in ("*.json", "*.model", "*.spm") for path in checkpoint.glob(kind)) if checkpoint else []
+    )
+    files = [
+        *(own for path in graphs.values() for own in load_with_files(path)[1]),
+        *filter(None, (e.file for e in examples)),
+    ]
+    rows = [asdict(example) | dict.fromkeys(("audio", "image", "tensors")) for example in examples]
+    key = key_of(
+        toolchain_key(),
+        config.deciding(),
+        config.is_two_stage,
+        rows,
+        list(map(remembered_digest, files + [own for own in settings if own != results])),
+    )
+    with cache.entry("olivepress-search", key) as entry:
+        home = config.quant_test_dir / entry.name if config.quant_test_dir else entry
+        work = home / f"graphs-{key_of(str(entry))}"
+        empty_folder(work)
+        try:
+            if not config.resume:
+                (home / "state.json").unlink(missing_ok=True)
+            study = Study(config, graphs, checkpoint, examples, device, work)
+            notes = _run_source(study) if config.model_reference != "onnx-fp32" else {}
+            spared, found = (_units_named(study, lists), {}) if lists else study.search(home / "state.json")
+            made: dict[str, Any] = {
+                "format_version": FORMAT_VERSION,
+                **{_EXCLUDED.format(side): [] for side in _SIDES.values()},
+            }
+            for part, (pattern, finer) in itertools.product(graphs, ((_EXCLUDED, False), (_IN_BLOCKS, True))):
+                made[pattern.format(_SIDES[part])] = study.choices.names(spared, f"{part}:", finer)
+            made |= {"failure": None, "quant_type": config.quant_type, **study.compare(spared), **notes, **found}
+            made["exports"] = _export(study.real(spared)["folder"], export) if export else []
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+    made["search_seconds"] = round(time.perf_counter() - start, 1)
+    if results:
+        from olivepress.bundle import report
+
+        write_output(results, f"{json.dumps(made)}\n")
+        made["report"] = str(report.write_search(results.with_name(f"{results.stem}.report.html"), made))
+    return made
+
+
+def exported_graphs(source: Source) -> dict[str, Path]:
+    """By part."""
+    family = registry.family_for(source.config())
+    if not family.searched_graphs:
+        raise OlivepressError(f"The search does not export a {family.name} model. Give its ONNX graphs.")
+    folder, _ = exported(source)
+    paths = {name: folder / f"{name}.onnx" for name in family.searched_graphs}
+    return paths if len(paths) > 1 else {SINGLE: paths[family.searched_graphs[0]]}
+
+
+def _device(config: SearchConfig) -> Device:
+    named = (device for device in DEVICES if device.onnxruntime_provider.lower() == config.execution_provider.lower())
+    return next(named, None) or device_named(config.execution_provider)
+
+
+def _read_results(path: Path) -> dict[str, Any]:
+    """Its last line, or the whole file if someone has laid it out over several."""
+    if not path.is_file():
+        raise UsageError(f"There is no results file {path}.")
+    text, found = read_text(path).strip(), None
+    try:
+        while text:
+            found, end = json.JSONDecoder().raw_decode(text)
+            text = text[end:].lstrip()
+    except (ValueError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else f"it is not JSON ({error})"
+        raise UsageError(f"{path} holds no results of a search: {problem}.") from None
+    found = {key.lower(): value for key, value in found.items()} if isinstance(found, dict) else {}
+    lists = [
+        found[name] for name in found if name.endswith((_EXCLUDED[2:], _IN_BLOCKS[2:])) and found[name] is not None
+    ]
+    if not lists or not all(isinstance(own, list) and all(isinstance(name, str) for name in own) for own in lists):
+        raise UsageError(f"{path} holds no results of a search: it has no list {_EXCLUDED.format('encoder')}.")
+    if found.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise OlivepressError(f"{path} has format {found['format_version']}. Upgrade olivepress to read it.")
+    return found
+
+
+def _require_writable(results: Path | None, export: Path | None) -> None:
+    """Only earlier results are replaced."""
+    if results and results.exists() and (results.is_dir() or results.stat().st_size):
+        _read_results(results)
+    if export and export.exists() and not export.is_dir():
+        raise UsageError(f"--export_final {export} is a file, not a folder.")
+
+
+def _units_named(study: Study, lists: dict[str, Any]) -> list[int]:
+    """Other tools also list nodes that are never quantized, so any node's name will do."""
+    choice = []
+    for first, pattern in ((0, _EXCLUDED), (len(study.units), _IN_BLOCKS)):
+        wanted = set()
+        for part, model in study.parts.items():
+            known, sides = (
+                set(map(label, model.graph.all_nodes())),
+                ("encoder", "decoder") if part == SINGLE else [part],
+            )
+            for name in (name for side in sides for name in lists.get(pattern.format(side)) or []):
+                if name not in known:
+                    raise UsageError(f"The {part} has no node {name!r}. {nearest(name, known)}"[:400])
+                wanted.add(f"{part}:{name}")
+        choice += [first + at for at, unit in enumerate(study.units) if wanted.intersection(unit.names)]
+    study.allow_blocks(Limits(max_growth=0))
+    return choice
+
+
+def _run_source(study: Study) -> dict[str, Any]:
+    """The checkpoint in PyTorch takes the place of the float32 graphs as the baseline."""
+    if study.subject.writer is None:
+        raise UsageError("For a single graph, model_reference must be onnx-fp32.")
+    start = time.perf_counter()
+    answers = study.subject.source_answers(source_of(str(study.config.model_dir)).fetch())
+    same = sum(ours == theirs for ours, theirs in zip(study.fp32["answers"], answers, strict=True))
+    study.fp32["seconds"] = time.perf_counter() - start
+    study.set_source_texts([study.inputs.text(own, True) for own in answers])
+    return {"samples_equal_to_source": same}
+
+
+def _export(candidate: Path, folder: Path) -> list[str]:
+    copy_outputs(candidate, folder)
+    return [str(folder / path.name) for path in sorted(candidate.glob("*.onnx"), reverse=True)]

@@ -1,0 +1,233 @@
+"""A whole search on a user's graphs and samples: choose the nodes, then compare float32, full int8 and the result."""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from olivepress.basics.devices import Device
+from olivepress.basics.errors import OlivepressError, UsageError, nearest
+from olivepress.basics.files import empty_folder
+from olivepress.basics.progress import say
+from olivepress.basics.samples import Example
+from olivepress.graph import io, lowering
+from olivepress.graph.int8 import BlockInt8
+from olivepress.graph.lowering import Scheme, Unit
+from olivepress.graph.tree import load_graph, load_with_files
+from olivepress.search import trials
+from olivepress.search.choices import Choices
+from olivepress.search.inputs import inputs_for
+from olivepress.search.metrics import Scores
+from olivepress.search.options import Limits, Metric, SearchConfig
+from olivepress.search.smooth import allow_blocks, mean_losses, search_smoothly
+from olivepress.search.subjects import SINGLE, Subject, teacher_forced
+from olivepress.search.two_stage import TwoStage
+from olivepress.search.workers import Workers, opened
+
+_HELD_OUT_SHARE, _MOST_SEARCHED = 4, 64
+
+
+class Study:
+    """`work` is for its files alone. Units are numbered across the parts, and named `part:node`."""
+
+    def __init__(
+        self,
+        config: SearchConfig,
+        graphs: Mapping[str, Path],
+        checkpoint: Path | None,
+        examples: Sequence[Example],
+        device: Device,
+        work: Path,
+    ) -> None:
+        self.config, self.graphs, self.work = config, graphs, work
+        self.parts = {part: load_graph(path) for part, path in graphs.items()}
+        self.choices = Choices(config.scheme(), self._units(config.scheme()))
+        self.units = self.choices.units
+        self._require_something_to_search()
+        # Files are often sorted by topic or speaker.
+        self.examples = [examples[at] for at in np.random.default_rng(0).permutation(len(examples)).tolist()]
+        self.inputs = inputs_for(
+            next(iter(self.parts.values())).graph, checkpoint, config.max_generation_length, config.task
+        )
+        sources = dict(zip(map(id, examples), self.inputs.feeds(examples), strict=True))
+        writer = None if SINGLE in graphs else self.inputs.writer
+        self.subject = Subject([sources[id(own)] for own in self.examples], writer, config.with_past, device)
+        default: Metric = self.inputs.decoded_metric if writer else "accuracy"
+        self.metrics = list(dict.fromkeys([config.primary_metric or (config.metrics or [default])[0], *config.metrics]))
+        held_out = 0 if config.is_two_stage else max(len(examples) // _HELD_OUT_SHARE, len(examples) - _MOST_SEARCHED)
+        self.searched, self.held_out = range(len(examples) - held_out), range(len(examples) - held_out, len(examples))
+        self._runs: dict[frozenset[int], dict[str, Any]] = {}
+
+        say("Running the float32 model")
+        model = self.subject.open(list(graphs.values()))
+        self._wiring = getattr(model, "wiring", None)
+        self.fp32: dict[str, Any] = self._run(model) | {"bytes": _bytes_of(graphs.values())}
+        self.set_source_texts(self.fp32["texts"])
+
+    def _units(self, scheme: Scheme) -> list[Unit]:
+        return [
+            replace(unit, names=[f"{part}:{name}" for name in unit.names])
+            for part, model in self.parts.items()
+            for unit in lowering.find_units(model.graph, scheme, self.config.enable_subgraph)
+        ]
+
+    def allow_blocks(self, limits: Limits) -> None:
+        allow_blocks(self.choices, self._units(BlockInt8()), self.real([])["bytes"], limits)
+
+    def set_source_texts(self, texts: list[str]) -> None:
+        """They stand in where a sample has no reference."""
+        self.fp32["texts"], is_decoded = texts, self.subject.writer is not None
+        pairs = zip(self.examples, texts, strict=True)
+        self.wanted = [
+            own if e.reference is None else self.inputs.comparable(e.reference, is_decoded) for e, own in pairs
+        ]
+
+    def _require_something_to_search(self) -> None:
+        present = {node.op_type for model in self.parts.values() for node in model.graph.all_nodes()}
+        known = present | {schema.name for schema in onnx.defs.get_all_schemas()}
+        for kind in (kind for kind in self.config.candidate_op_types if kind not in known):
+            raise UsageError(f"candidate_op_types: there is no operator {kind!r}. {nearest(kind, known)}"[:300])
+        if not self.units:
+            raise OlivepressError("Nothing would be quantized: no MatMul, Gemm or Gather has a float32 weight.")
+
+    def free(self) -> dict[str, list[int]]:
+        """The units that may be spared, by part."""
+        targets = [part for part in self.parts if self.config.search_target in (part, "both") or part == SINGLE]
+        types = set(self.config.candidate_op_types)
+        return {
+            part: [
+                at
+                for at, unit in enumerate(self.units)
+                if unit.names[0].startswith(f"{part}:") and types & set(unit.op_types)
+            ]
+            for part in targets
+        }
+
+    def _run(self, model: Any) -> dict[str, Any]:
+        start = time.perf_counter()
+        answers = [own for rows in (self.searched, self.held_out) for own in self.subject.answers(model, rows)]
+        return {"answers": answers, "seconds": time.perf_counter() - start, "texts": self._texts(answers)}
+
+    def _texts(self, answers: Sequence[list[int]]) -> list[str]:
+        return [self.inputs.text(own, self.subject.writer is not None) for own in answers]
+
+    def real(self, spared: Sequence[int]) -> dict[str, Any]:
+        """Write the graphs as they would ship, and run them."""
+        if (key := frozenset(spared)) not in self._runs:
+            folder, paths = empty_folder(self.work / f"candidate{len(self._runs)}"), []
+            for part, path in self.graphs.items():
+                self.choices.apply(model := self.parts[part].clone(), spared, f"{part}:")
+                paths.append(folder / export_name(path, self.config.quant_type))
+                io.save_as_it_is(model, paths[-1], in_one_file=True)
+            self._runs[key] = self._run(self.subject.open(paths)) | {"bytes": _bytes_of(paths), "folder": folder}
+        return self._runs[key]
+
+    def scores(self, texts: Sequence[str], rows: Sequence[int], metric: Metric | None = None) -> Scores:
+        return Scores(metric or self.metrics[0], [self.wanted[at] for at in rows], [texts[at] for at in rows])
+
+    @contextlib.contextmanager
+    def _workers(self, folder: Path, state: Path) -> Iterator[Workers]:
+        count = self.config.workers if self.config.multiprocessing else 1
+        with contextlib.closing(Workers(folder, state, count, self.config.scheduler)) as workers:
+            if workers.resumed:
+                say(f"Resuming after {workers.resumed} trials")
+            yield workers
+
+    def search(self, state: Path) -> tuple[list[int], dict[str, Any]]:
+        """The units to spare, and notes on how they were found."""
+        return (self._in_two_stages if self.config.is_two_stage else self._smoothly)(
+            empty_folder(self.work / "trials"), state
+        )
+
+    def _smoothly(self, folder: Path, state: Path) -> tuple[list[int], dict[str, Any]]:
+        limits = self.config.limits()
+        joined, cases = teacher_forced(self.parts, self.subject, self.fp32["answers"], self._wiring)
+        self.allow_blocks(limits)
+        trials.lay_out(joined, self.choices, cases[: 2 * _MOST_SEARCHED], self.subject.device, folder)
+        size, free = self.real([])["bytes"], [unit for own in self.free().values() for unit in own]
+        with self._workers(folder, state) as workers:
+            found, notes = search_smoothly(workers, self.choices, free, size, len(self.searched), limits)
+            finalists = [[], found.curve[len(found.curve) // 2][0], found.spared]
+            unseen = mean_losses(
+                workers, self.held_out[:_MOST_SEARCHED] or self.searched, list(map(self.choices.switches, finalists))
+            )
+        say("Confirming the finalists")
+        rows, spared = self.held_out or self.searched, found.spared
+        scores = [self.scores(self.real(own)["texts"], rows) for own in finalists]
+        # The task metric overrules KL only where its difference is no noise.
+        for own, score in reversed(list(zip(finalists, scores, strict=True))):
+            if len(own) < len(found.spared) and score.against(scores[-1])["verdict"] == "better":
+                spared = own
+        kl = {"quantized": unseen[0], "final": unseen[finalists.index(spared)]}
+        return spared, notes | {"strategy": "kl", "held_out_kl": kl, "trials": workers.trials + workers.resumed}
+
+    def _in_two_stages(self, folder: Path, state: Path) -> tuple[list[int], dict[str, Any]]:
+        for at, (part, whole) in enumerate(self.parts.items()):
+            lowering.add_switches(model := whole.clone(), *self.choices.switch_of(f"{part}:")[-1])
+            io.save_as_it_is(model, folder / f"part{at}.onnx")
+        (folder / "subject.pickle").write_bytes(pickle.dumps((self.subject, len(self.units))))
+        with self._workers(folder, state) as workers:
+
+            def score(choices: Sequence[Sequence[int]]) -> list[float]:
+                answers = workers.ask(_answers, [{"lowered": self.choices.switches(own)} for own in choices])
+                return [(found := self.scores(self._texts(own), self.searched)).sign * found.value for own in answers]
+
+            config = self.config
+            stages = config.strategy_stage1 or "first", config.target, config.strategy_stage2 or "relaxed"
+            strategy = TwoStage(
+                self.units, score, *stages, config.candidate_op_types, config.max_nodes_to_exclude, workers.count
+            )
+            spared, alone, broad = strategy.search(self.free())
+        notes = {
+            f"{part}_nodes_against_fp32_partner": self.choices.names(own, f"{part}:") for part, own in alone.items()
+        }
+        return spared, notes | {
+            "strategy": f"{stages[0]}, {stages[2]}",
+            "stage1": self.summary(self.real(broad)) | {"nodes": sum(len(self.units[unit].names) for unit in broad)},
+            "trials": workers.trials + workers.resumed,
+        }
+
+    def summary(self, run: dict[str, Any]) -> dict[str, Any]:
+        metrics = {metric: self.scores(run["texts"], range(len(self.wanted)), metric).value for metric in self.metrics}
+        return {"metrics": metrics, "seconds": round(run["seconds"], 3), "megabytes": round(run["bytes"] / 1e6, 3)}
+
+    def compare(self, spared: Sequence[int]) -> dict[str, Any]:
+        runs, rows = (
+            {"fp32": self.fp32, "quantized": self.real([]), "final": self.real(spared)},
+            self.held_out or self.searched,
+        )
+        fp32, quantized, final = (self.scores(run["texts"], rows) for run in runs.values())
+        return {name: self.summary(run) for name, run in runs.items()} | {
+            "primary_metric": self.metrics[0],
+            "confirmation": {
+                "samples": len(rows),
+                "held_out": bool(self.held_out),
+                "final_against_quantized": final.against(quantized),
+                "final_against_fp32": final.against(fp32),
+            },
+        }
+
+
+def _bytes_of(graphs: Iterable[Path]) -> int:
+    """Two graphs may read one weight file."""
+    return sum(file.stat().st_size for file in {file for path in graphs for file in load_with_files(path)[1]})
+
+
+def export_name(graph: Path, quant_type: str) -> str:
+    return f"{graph.stem}.{quant_type}_dynamic_final.onnx"
+
+
+def _switchable(folder: Path) -> tuple[Subject, int, Any]:
+    subject, units = pickle.loads((folder / "subject.pickle").read_bytes())
+    return subject, units, subject.open(sorted(folder.glob("part*.onnx")), threads=1)
+
+
+def _answers(folder: Path, lowered: list[int]) -> list[list[int]]:
+    subject, units, model = opened(_switchable, folder)
+    return list(subject.answers(model, range(len(subject.sources)), switches=np.isin(np.arange(units), lowered)))

@@ -1,0 +1,136 @@
+"""Transcribe files of any length, in batches that span windows and files."""
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from olivepress.basics.errors import OlivepressError, UsageError
+from olivepress.tasks.speech import audio
+from olivepress.tasks.speech.decoding import SECONDS_PER_TIMESTAMP, Attempt, Language, Listener, decode
+from olivepress.tasks.speech.transcripts import Segment, Transcript
+
+_BATCHES_AHEAD = 6
+_SHORTEST_HALVED, _SHORTEST_PROGRESS = 4.0, 1.0
+# What is left of a window is heard again if it is this long: when the model broke off, and when it claimed to be done.
+_REST_IF_UNFINISHED, _REST_IF_FINISHED = 0.3, 3.0
+_QUIET_SHARE = 0.01
+
+
+@dataclass
+class _File:
+    transcript: Transcript
+    language: Language
+    is_read: bool = False
+
+
+@dataclass
+class Transcriber:
+    model: Listener
+    translate: bool = False
+    timestamps: bool = False
+    batch_size: int | None = None
+    retries: int = field(default=0, init=False)
+    """Windows that looped or ran out of tokens."""
+
+    def transcribe(self, paths: Sequence[Path], languages: Sequence[str | None]) -> Iterator[Transcript]:
+        """In the order given. Every file is opened before the first is transcribed."""
+        if self.translate and not self.model.tokens.can_translate:
+            raise UsageError("This model cannot translate.")
+        files = [
+            _File(Transcript(str(path)), Language(self.model.tokens.language_code(language)))
+            for path, language in zip(paths, languages, strict=True)
+        ]
+        for path in paths:
+            audio.require_audio(path)
+        damaged: list[OlivepressError] = []
+        waiting, done = self._attempts(files, damaged), 0
+        while pool := list(itertools.islice(waiting, _BATCHES_AHEAD * self._batch)):
+            self._hear(pool)
+            while done < len(files) and files[done].is_read:
+                yield self._finished(files[done])
+                done += 1
+        yield from (self._finished(file) for file in files[done:] if file.is_read)
+        if damaged:
+            raise damaged[0]
+
+    def timed(self, paths: Sequence[Path], languages: Sequence[str | None]) -> tuple[list[Transcript], float]:
+        """The transcripts, and the seconds of audio done in a second."""
+        start, found = time.perf_counter(), list(self.transcribe(paths, languages))
+        return found, sum(transcript.seconds for transcript in found) / (time.perf_counter() - start)
+
+    @property
+    def _batch(self) -> int:
+        return self.batch_size or self.model.batch_size
+
+    def _attempts(self, files: Iterable[_File], damaged: list[OlivepressError]) -> Iterator[tuple[_File, Attempt]]:
+        """A file that turns out to be damaged ends the list, and those before it are still finished."""
+        for file in files:
+            try:
+                windows = audio.windows(Path(file.transcript.audio))
+                opening = list(itertools.islice(windows, 2))
+                for window in itertools.chain(opening, windows):
+                    file.transcript.seconds = round(window.start + window.seconds, 2)
+                    # Timestamps also show whether the model got to the end of a window.
+                    yield file, Attempt(window, file.language, self.translate, self.timestamps or len(opening) > 1)
+            except OlivepressError as error:
+                damaged.append(error)
+                return
+            file.is_read = True
+
+    def _hear(self, pool: list[tuple[_File, Attempt]]) -> None:
+        while pool := [pair for pair in pool if not pair[1].window.is_silent]:
+            # First windows first, since they decide the language. Then by length, since a batch costs its longest.
+            pool.sort(key=lambda pair: (pair[0].language.code is None and pair[1].window.start, pair[1].window.seconds))
+            for at in range(0, len(pool), self._batch):
+                decode(self.model, [attempt for _, attempt in pool[at : at + self._batch]])
+            pool = [(file, again) for file, attempt in pool for again in self._take(attempt, file.transcript)]
+
+    def _take(self, attempt: Attempt, transcript: Transcript) -> list[Attempt]:
+        """Add what was heard to the transcript. Returns what has to be heard again."""
+        window = attempt.window
+
+        def again(part: audio.Window) -> Attempt:
+            return Attempt(part, attempt.language, attempt.translate, attempt.timestamps)
+
+        if not attempt.has_speech:
+            return []
+        if attempt.ended_by != "end token":
+            self.retries += 1
+            if window.seconds >= _SHORTEST_HALVED:
+                # In halves, a loop rarely comes back, and words that are really said twice are kept.
+                third = len(window.samples) // 3
+                return list(map(again, window.split_at_pause(third, 2 * third)))
+        closed, unclosed, is_finished = self._segments(attempt)
+        heard = closed[-1].end - window.start if closed else 0
+        rest = window.split(round(heard * audio.RATE))[1]
+        shortest = _REST_IF_FINISHED if is_finished else _REST_IF_UNFINISHED
+        is_missed = heard >= _SHORTEST_PROGRESS and rest.seconds >= shortest
+        is_missed = is_missed and rest.loudness > _QUIET_SHARE * window.loudness
+        transcript.segments += [
+            segment for segment in (closed if is_missed else closed + unclosed) if segment.text.strip()
+        ]
+        return [again(rest)] if is_missed else []
+
+    def _segments(self, attempt: Attempt) -> tuple[list[Segment], list[Segment], bool]:
+        """Those between two timestamps, the one that has no end, and whether the model said that it was done."""
+        window, first = attempt.window, self.model.tokens.first_timestamp
+        end, closed, words = window.start + window.seconds, [], list[int]()
+        start, is_open = window.start, False
+        for token in attempt.written:
+            if token < first:
+                words.append(token)
+                continue
+            moment = min(end, window.start + (token - first) * SECONDS_PER_TIMESTAMP)
+            if is_open:
+                closed.append(Segment(start, moment, self.model.text(words)))
+            start, words, is_open = moment, [], not is_open
+        return closed, [Segment(start, end, self.model.text(words))], not is_open
+
+    def _finished(self, file: _File) -> Transcript:
+        segments = sorted(file.transcript.segments, key=lambda segment: segment.start)
+        timed = [Segment(round(s.start, 2), round(s.end, 2), s.text.strip()) for s in segments]
+        # The model starts a segment with a space in the languages that use spaces.
+        text = " ".join("".join(segment.text for segment in segments).split())
+        return replace(file.transcript, text=text, language=file.language.code, segments=timed)

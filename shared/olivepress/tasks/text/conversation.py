@@ -1,0 +1,94 @@
+"""A chat with a bundle, which keeps its cache from turn to turn."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime_genai as og
+
+from olivepress.basics.errors import UsageError
+from olivepress.basics.samples import Messages, require_prompt
+from olivepress.tasks.text.model import TextModel
+
+
+class Conversation:
+    """Turns of a chat. A model without a chat template continues each prompt on its own."""
+
+    def __init__(self, model: TextModel, system: str | None, max_new_tokens: int, **search: Any) -> None:
+        if system is not None and not model.is_chat:
+            raise UsageError("This model has no chat template, so a system prompt would have no effect.")
+        require_prompt(system or "", model.context)
+        self._model, self._max_new_tokens, self._search = model, max_new_tokens, search
+        self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: Messages = []
+        self._shown: list[list[np.ndarray]] = []
+        """The images of each pair of turns."""
+        self._generator: og.Generator | None = None
+        self._capacity = 0
+        self.last: dict[str, Any] = {}
+        """The latest reply, with its token counts and why it ended."""
+
+    def stream(self, prompt: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
+        model = self._model
+        require_prompt(prompt, model.context)
+        if images and model.images is None:
+            raise UsageError("This is a text model, so it takes no images.")
+        shown = [model.images.read(Path(path)) for path in images]
+        turn = {"role": "user", "content": (model.images.placeholder * len(shown) if shown else "") + prompt}
+        ids, pixels = self._fit(turn, shown)
+        limit = min(self._max_new_tokens, model.context - len(ids))
+        generator, cached = self._resume(ids, len(ids) + limit)
+        decoder, text, tokens, start = model.tokenizer.create_stream(), "", [], time.perf_counter()
+        for token in model.continuation(generator, ids[cached:], limit, pixels):
+            tokens.append(token)
+            if token not in model.stop_ids and (piece := decoder.decode(token)):
+                text += piece
+                yield piece
+        self._turns += [turn, {"role": "assistant", "content": text}]
+        self._shown.append(shown)
+        self.last = {
+            "text": text,
+            "ended_by": "stop token" if tokens[-1] in model.stop_ids else "length",
+            "prompt_tokens": len(ids),
+            "new_tokens": len(tokens),
+            "seconds": round(time.perf_counter() - start, 3),
+            "provider": model.provider,
+        }
+
+    def _fit(self, turn: dict[str, str], shown: list[np.ndarray]) -> tuple[list[int], list[np.ndarray]]:
+        """Forget the oldest turns until a reply has room."""
+        model = self._model
+        while True:
+            ids = (
+                model.encode_chat([*self._opening, *self._turns, turn])
+                if model.is_chat
+                else model.encode(turn["content"])
+            )
+            pixels = [own for earlier in self._shown for own in earlier] + shown
+            ids = model.images.expand(ids, pixels) if model.images else ids
+            if not self._turns or len(ids) + min(self._max_new_tokens, model.context // 2) <= model.context:
+                break
+            del self._turns[:2], self._shown[0]
+        if not ids:
+            raise UsageError("The prompt is empty.")
+        if len(ids) >= model.context:
+            raise UsageError(f"The prompt has {len(ids)} tokens, and the model's context holds {model.context}.")
+        return ids, pixels
+
+    def _resume(self, ids: list[int], length: int) -> tuple[og.Generator, int]:
+        """Keep as much of the cache as the new prompt shares. Returns how many tokens are already there."""
+        if self._generator is not None and self._model.is_chat and self._model.can_rewind and length < self._capacity:
+            # Always step back over the last token: GenAI lists it in the sequence before it is in the cache.
+            pairs = list(zip(self._generator.get_sequence(0)[:-1], ids[:-1], strict=False))
+            shared = next((at for at, (old, new) in enumerate(pairs) if old != new), len(pairs))
+            # Models with recurrent state cannot rewind, and start afresh.
+            with contextlib.suppress(RuntimeError):
+                self._generator.rewind_to(shared)
+                return self._generator, shared
+        self._generator = None
+        self._capacity = min(2 * length, self._model.context)
+        self._generator = self._model.generator(self._capacity, **self._search)
+        return self._generator, 0

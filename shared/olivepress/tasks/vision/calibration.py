@@ -1,0 +1,92 @@
+"""What the vision graph and the decoder are calibrated on: the user's questions, made up with built-in pictures."""
+
+import functools
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from olivepress.basics.files import key_of, remembered_digest
+from olivepress.basics.pictures import open_image
+from olivepress.basics.progress import track
+from olivepress.checks import reference
+from olivepress.graph.feeds import EMBEDS_INPUT
+from olivepress.interfaces.task import Calibration
+from olivepress.quantize.program import Tensors, best_device, fast_dtype
+from olivepress.runtime.ranges import input_names
+from olivepress.tasks.text.calibration import TextCalibration
+from olivepress.tasks.vision import pictures, source
+from olivepress.tasks.vision.samples import read_questions
+
+# In cells of one token. The shapes take turns.
+_SHAPES, _LONGEST_SIDE = ((16, 12), (12, 16), (14, 14)), 20
+_REPLY_TOKENS = 48
+
+
+class ImageCalibration:
+    """For the vision graph."""
+
+    def __init__(self, checkpoint: Path, samples: Path | None) -> None:
+        self.checkpoint, self.questions = checkpoint, read_questions(samples) if samples else []
+        self.description = "samples" if samples else "built-in pictures"
+        self.identity = key_of([(remembered_digest(own.image), own.prompt) for own in self.questions])
+
+    @functools.cached_property
+    def preparer(self) -> source.Preparer:
+        return source.preparer_for(self.checkpoint)
+
+    def inputs(self, count: int, seed: int) -> Iterator[Tensors]:
+        preparer = self.preparer
+        chosen = random.Random(seed).sample(self.questions, min(count, len(self.questions)))
+        for at in range(count):
+            if at < len(chosen):
+                image, prompt = open_image(chosen[at].image), chosen[at].prompt
+                # Attention over a large image would take most of the time and memory.
+                image.thumbnail((_LONGEST_SIDE * preparer.cell,) * 2)
+            else:
+                width, height = (cells * preparer.cell for cells in _SHAPES[at % len(_SHAPES)])
+                image = pictures.picture((seed + at) % pictures.HELD_OUT_SEED, (width, height))
+                prompt = pictures.PROMPTS[at // len(_SHAPES) % len(pictures.PROMPTS)]
+            yield preparer.inputs([image], prompt, source.SHORT_SYSTEM)
+
+    def windows(self, count: int, seed: int) -> list[Tensors]:
+        return [{"pixel_values": inputs["pixel_values"]} for inputs in self.inputs(count, seed)]
+
+
+class MixedCalibration(ImageCalibration):
+    """For the decoder: a third of the windows are an image, a question and the source's reply, the others its text."""
+
+    def __init__(self, checkpoint: Path, samples: Path | None, text: TextCalibration) -> None:
+        super().__init__(checkpoint, samples)
+        self.text = text
+        self.description += f", and text {self.text.description}"
+
+    def windows(self, count: int, seed: int) -> list[Tensors]:
+        seen = self.with_images(-(-count // 3), seed)
+        windows = self.text.windows(count - len(seen), seed) if count > len(seen) else []
+        for at, window in enumerate(seen):
+            windows.insert(3 * at, window)
+        return windows
+
+    def with_images(self, count: int, seed: int) -> list[Tensors]:
+        model = reference.load_model(self.checkpoint, fast_dtype(best_device())).to(best_device())
+        stops, windows = reference.stop_ids(self.checkpoint, reference.load_tokenizer(self.checkpoint)), []
+        for inputs in track(list(self.inputs(count, seed)), "Describing images with the source model"):
+            written = source.reply(model, inputs, _REPLY_TOKENS, stops)
+            ids, features = (
+                torch.cat([inputs["input_ids"], torch.tensor([written])], 1),
+                self.preparer.image_features(model, inputs),
+            )
+            embedded = torch.zeros(*ids.shape, features.shape[1])
+            embedded[0, (inputs["input_ids"][0] == model.config.image_token_id).nonzero()[:, 0]] = features
+            windows.append({"input_ids": ids, EMBEDS_INPUT: embedded})
+        return windows
+
+
+def calibration_for(graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
+    inputs = input_names(graph)
+    if "pixel_values" in inputs:
+        return ImageCalibration(checkpoint, samples)
+    text = TextCalibration.for_graph(graph, checkpoint, None)
+    return MixedCalibration(checkpoint, samples, text) if EMBEDS_INPUT in inputs else text

@@ -1,0 +1,23 @@
+"""A bundle in stock GenAI beside its source."""
+
+import numpy as np
+import onnxruntime_genai as og
+import torch
+
+from olivepress.checks import reference
+
+
+def stock_logits(bundle, ids):
+    """With none of our code."""
+    config = og.Config(str(bundle))
+    config.clear_providers()
+    model = og.Model(config)
+    generator = og.Generator(model, og.GeneratorParams(model))
+    generator.append_tokens(np.array(ids, np.int32))
+    return torch.from_numpy(generator.get_logits().ravel().copy())
+
+
+def assert_follows_source(bundle, checkpoint):
+    ids = list(range(10, 90))
+    want = reference.load_exact(checkpoint)(torch.tensor([ids])).logits[0, -1]
+    assert torch.cosine_similarity(stock_logits(bundle, ids), want, dim=0) > 0.7  # Another model gives about 0.
