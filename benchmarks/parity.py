@@ -17,13 +17,12 @@ def afresh(model):
     from olivepress.basics.source import find_source
     from olivepress.families.decoder import FAMILY
     from olivepress.interfaces.sources import exported
-    from olivepress.parity import trial
-    from olivepress.parity.experiments import Experiment
+    from olivepress.parity.experiments import Experiment, record_reference, run_experiment
 
     folder, checkpoint = exported(find_source(model))
     graph = folder / "model.onnx"
-    trial.record_reference(graph.parent, FAMILY.task.sample_feeds(graph, checkpoint, 160, None))
-    assert trial.run_experiment(graph.parent, asdict(Experiment("fp16")), 10, "cpu")["status"] == "ok"
+    record_reference(graph.parent, FAMILY.task.sample_feeds(graph, checkpoint, 160, None))
+    assert run_experiment(graph.parent, asdict(Experiment("fp16")), 10, "cpu")["status"] == "ok"
 
 
 def seconds(*command):

@@ -18,11 +18,10 @@ from olivepress.basics.source import find_source
 from olivepress.graph import io
 from olivepress.graph.tree import load_graph
 from olivepress.runtime.sessions import Session
-from olivepress.search import config as search_config
-from olivepress.search.config import find_checkpoint, find_graphs
-from olivepress.search.inputs import inputs_for
+from olivepress.search import run as search_config
+from olivepress.search.inputs import Subject, inputs_for, teacher_forced
 from olivepress.search.loss import Reference
-from olivepress.search.subjects import Subject, teacher_forced
+from olivepress.search.run import find_checkpoint, find_graphs
 
 WORK = Path(__file__).parent / "work" / "search"
 
@@ -78,7 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("unseen", type=Path, help="other samples of the same kind")
     parser.add_argument("--nncf", metavar="PYTHON", help="one that has NNCF; needs Optimum's export in onnx_dir")
     arguments = parser.parse_args()
-    config, exports = search_config.read(arguments.config, {}), {}
+    config, exports = search_config.read_config(arguments.config, {}), {}
     empty_folder(WORK).joinpath("none.json").write_text('{"encoder_nodes_to_exclude": []}')
     command = ["search", "-c", arguments.config, "--results", WORK / "results.jsonl", "--export_final", WORK / "final"]
     start = time.perf_counter()

@@ -27,11 +27,10 @@ from olivepress.bundle import report
 from olivepress.checks import reference
 from olivepress.runtime import providers
 from olivepress.tasks.text import logits as fidelity
-from olivepress.tasks.text import probes
 from olivepress.tasks.text.calibration import windows_from_samples
 from olivepress.tasks.text.logits import Passage
 from olivepress.tasks.text.model import TextModel
-from olivepress.tasks.text.samples import read_samples
+from olivepress.tasks.text.samples import held_out, read_samples
 
 WORK = Path(__file__).parent / "work"
 WINDOW = 512
@@ -65,7 +64,7 @@ def passages(checkpoint: Path, text: Path | None) -> dict[str, list[Passage]]:
         stride = max(1, (len(ids) - WINDOW) // count)
         return [ids[start : start + WINDOW] for start in range(0, count * stride, stride)]
 
-    prose, *_, chat = probes.held_out()
+    prose, *_, chat = held_out()
     kinds = {
         "text": windows(read_text(text), 8) if text else windows(prose, 1),
         "code": windows(inspect.getsource(argparse), 2),

@@ -1,12 +1,15 @@
 """The library's structure."""
 
+import annotationlib
 import ast
+import inspect
 import re
 
 import pytest
 
 from conftest import ROOT, python
 from olivepress.interfaces import registry
+from olivepress.interfaces.task import lazy
 
 PACKAGE = ROOT / "shared/olivepress"
 LAYERS = [
@@ -75,3 +78,13 @@ def test_functions_that_share_a_name_with_a_package_stay_functions():
     assert (
         python("-c", f"{script}; assert all(map(callable, (search, trace, olivepress.search, chat)))").returncode == 0
     )
+
+
+@pytest.mark.parametrize("part", [*registry.families(), *registry.tasks()], ids=lambda part: type(part).__module__)
+def test_what_a_lazy_name_points_at_takes_the_interfaces_arguments(part):
+    for name in (name for name, member in vars(type(part)).items() if isinstance(member, type(lazy("")))):
+        target = getattr(part, name)
+        declared = (vars(base).get(name) for base in reversed(type(part).__mro__))
+        if method := next(filter(inspect.isfunction, declared), None):
+            positional = method.__code__.co_varnames[1 : method.__code__.co_argcount]
+            inspect.signature(target, annotation_format=annotationlib.Format.STRING).bind(*positional)

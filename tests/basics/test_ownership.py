@@ -14,7 +14,7 @@ from mock_hub import REPO
 from olivepress import UsageError
 from olivepress.basics import cache, ownership
 from olivepress.basics.files import key_of
-from olivepress.basics.hub_ids import hub_id
+from olivepress.basics.source import hub_id
 
 
 @pytest.fixture

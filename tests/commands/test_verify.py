@@ -11,7 +11,7 @@ from onnxruntime_genai.models import builder
 import olivepress
 from conftest import cli, editing
 from olivepress import UsageError
-from olivepress.tasks.text.behaviour import reply_check
+from olivepress.tasks.text.proof import reply_check
 
 
 def failures(bundle, checkpoint, **options):

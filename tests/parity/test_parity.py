@@ -12,8 +12,9 @@ import olivepress
 from conftest import cli
 from graphs import save_overflowing
 from olivepress import CheckFailed, UsageError
-from olivepress.parity import table, trial
-from olivepress.parity.sweep import RECOMMENDED
+from olivepress.parity import experiments, table
+from olivepress.parity.experiments import _measure
+from olivepress.parity.run import RECOMMENDED
 from tiny import save_overflowing_llama
 
 SMALL = {"runs": 4, "test_cases": 4, "workers": 1}
@@ -64,9 +65,9 @@ def test_verify_catches_an_overflow_without_a_gpu(recipe, tmp_path, monkeypatch)
 
 
 def test_a_failed_experiment_stays_in_the_table_and_a_table_is_kept(tmp_path, monkeypatch):
-    measure, graph = trial._measure, save_overflowing(tmp_path / "=model.onnx", "own cast")
+    measure, graph = _measure, save_overflowing(tmp_path / "=model.onnx", "own cast")
     monkeypatch.setattr(
-        trial, "_measure", lambda folder, own, *rest: 1 / 0 if own.weights_only else measure(folder, own, *rest)
+        experiments, "_measure", lambda folder, own, *rest: 1 / 0 if own.weights_only else measure(folder, own, *rest)
     )
     found = olivepress.parity(graph, path := tmp_path / "out.csv", **SMALL)
     assert found["rows"][-1]["status"] == "failed: division by zero"

@@ -13,7 +13,7 @@ import olivepress
 from conftest import cli, snapshot
 from olivepress import OlivepressError, UsageError
 from olivepress.graph import io
-from olivepress.quantize.survey import constant_bytes
+from olivepress.quantize.any_graph import constant_bytes
 from olivepress.workflow import runner, upstream
 
 CORE = "text_core/asr_text_core.onnx"

@@ -21,8 +21,8 @@ from olivepress.quantize.options import QuantizeOptions
 from olivepress.quantize.program import FloatWeights, Program
 from olivepress.quantize.step_cache import StepCache
 from olivepress.tasks.text import calibration as calibration_text
-from olivepress.tasks.text import probes
 from olivepress.tasks.text.calibration import TextCalibration, windows_by_model
+from olivepress.tasks.text.samples import BEGINNINGS, QUESTIONS
 
 CPU = torch.device("cpu")
 
@@ -155,4 +155,4 @@ def test_the_model_writes_the_same_text_for_the_same_seed_with_chat_in_it(checkp
 
 def test_no_probe_is_a_calibration_opening():
     openings = (ROOT / "shared/olivepress/tasks/text/openings.txt").read_text(encoding="utf-8")
-    assert not [probe for probe in (*probes.QUESTIONS, *probes.BEGINNINGS) if probe in openings]
+    assert not [probe for probe in (*QUESTIONS, *BEGINNINGS) if probe in openings]

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from olivepress.graph import io
-from olivepress.graph.nbits import HELPER_SHIFTS, Format
-from olivepress.graph.nbits_nodes import replace_with_blocks
+from olivepress.graph.nbits import HELPER_SHIFTS, Format, replace_with_blocks
 from olivepress.quantize import rounding
 from olivepress.quantize.allocation import Menu, measure_losses, within_size
 from olivepress.quantize.grid import choose_scales, dequantize, round_to_nearest

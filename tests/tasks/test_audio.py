@@ -7,7 +7,7 @@ import pytest
 from olivepress import OlivepressError
 from olivepress.tasks.speech import audio
 from olivepress.tasks.speech.samples import Clip, read_clips
-from olivepress.tasks.speech.transcripts import Segment, Transcript, as_srt, as_vtt
+from olivepress.tasks.speech.transcriber import Segment, Transcript, as_srt, as_vtt
 from sounds import samples_of, write_audio
 
 RATE = audio.RATE

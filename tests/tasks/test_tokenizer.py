@@ -7,8 +7,8 @@ import tokenizers
 import transformers
 
 from olivepress.bundle import tokenizer
-from olivepress.tasks.text.behaviour import token_check
 from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.proof import token_check
 from tiny import CHAT_TEMPLATE, CORPUS
 
 

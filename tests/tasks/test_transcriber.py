@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from olivepress import OlivepressError, UsageError
-from olivepress.families.whisper.tokens import WhisperTokens
+from olivepress.families.whisper.model import WhisperTokens
 from olivepress.tasks.speech import audio
 from olivepress.tasks.speech.transcriber import Transcriber
 from sounds import write_audio

@@ -1,21 +1,34 @@
 """The checkpoint that a bundle is made from: find it, pin its version, fetch it."""
 
+import difflib
 import glob
+import itertools
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from olivepress.basics import licences
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
 from olivepress.basics.files import key_of, read_json, remembered_digest, writing_to
-from olivepress.basics.hub_ids import PREFIX, hub_id
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
 GIVEN_GRAPH = "source.onnx"
 """Stands for the weights where the user gave an ONNX file or a PyTorch module."""
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _SECONDS_TO_ANSWER = 10
+PREFIX = "hf://"
+_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
+_FILE_SUFFIXES = (".bin", ".ckpt", ".gguf", ".json", ".onnx", ".pt", ".pth", ".safetensors", ".tar", ".zip")
+# Folders that people keep models in, and no publishers.
+_USUAL_FOLDERS = ("bundles", "checkpoints", "data", "model", "models", "out", "output", "outputs", "runs")
+_ALIKE = 0.8
+_STEMS = ("license", "licence", "notice", "copying", "use_policy")
+_KINDS = ("apache", "apache-2.0", "bsd", "code", "data", "lesser", "mit", "model", "third-party", "weights")
+_ENDINGS = ("", *(separator + kind for separator in "-_." for kind in _KINDS))
+_NAMES = frozenset(map("".join, itertools.product(_STEMS, _ENDINGS, ("", ".md", ".pdf", ".rst", ".txt"))))
+DOWNLOAD_PATTERNS = [f"{spell(stem)}*" for stem in _STEMS for spell in (str.upper, str.title, str.lower)]
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,7 @@ class Source:
     def _download(self, patterns: list[str]) -> Path:
         import huggingface_hub as hub
 
-        wanted = [*patterns, "README.md", *licences.DOWNLOAD_PATTERNS]
+        wanted = [*patterns, "README.md", *DOWNLOAD_PATTERNS]
         try:
             with writing_to(Path(hub.constants.HF_HUB_CACHE)):
                 folder = hub.snapshot_download(
@@ -99,7 +112,7 @@ def find_source(model: str, revision: str | None = None) -> Source:
 
 def local_revision(folder: Path) -> str:
     paths = {path for pattern in (*_DESCRIPTIONS, "README.md", f"{GIVEN_GRAPH}*") for path in folder.glob(pattern)}
-    paths |= {*weight_files(folder), *(path for path in folder.iterdir() if licences.is_licence_file(path.name))}
+    paths |= {*weight_files(folder), *(path for path in folder.iterdir() if is_licence_file(path.name))}
     return f"local-{key_of([(path.name, remembered_digest(path)) for path in sorted(paths) if path.is_file()])}"
 
 
@@ -149,3 +162,33 @@ def refuse_lfs_pointer(path: Path) -> None:
     if start.startswith(b"version https://git-lfs"):
         size = start.split()[-1].decode(errors="replace")
         raise OlivepressError(f"{path} is a Git LFS pointer, not the {size} bytes it stands for. Run `git lfs pull`.")
+
+
+def hub_id(text: str, homes: Iterable[Path] = (Path(),)) -> str | None:
+    """None for what is a path in one of `homes`, or may be a mistyped one. PREFIX settles any doubt."""
+    if text.startswith(PREFIX):
+        return text.removeprefix(PREFIX)
+    if not _ID.fullmatch(text) or text.lower().endswith(_FILE_SUFFIXES):
+        return None
+    owner, name = text.split("/")[:2]
+    folders = list(_USUAL_FOLDERS)
+    for home in homes:
+        if (home / owner / name).exists():
+            return None
+        folders += [path.name.lower() for path in home.glob("*/")]
+    may_be_path = difflib.get_close_matches(owner.lower(), folders, cutoff=_ALIKE)
+    return text if not may_be_path or _was_downloaded(owner, name) else None
+
+
+def _was_downloaded(owner: str, name: str) -> bool:
+    from huggingface_hub import constants
+
+    return any(Path(constants.HF_HUB_CACHE, f"models--{owner}--{name}").glob("snapshots/*"))
+
+
+def is_licence_file(name: str) -> bool:
+    return name.lower() in _NAMES
+
+
+def resembles_licence_file(name: str) -> bool:
+    return name.lower().startswith(_STEMS) and not is_licence_file(name)

@@ -14,8 +14,7 @@ from olivepress.basics.devices import CPU
 from olivepress.basics.files import copy_plain, files_in
 from olivepress.bundle import contents, plain
 from olivepress.graph import io
-from olivepress.graph.emulation import emulate
-from olivepress.graph.float16 import HALF
+from olivepress.graph.float16 import HALF, emulate
 from olivepress.interfaces.family import Family
 from olivepress.runtime.ranges import value_types
 from olivepress.runtime.sessions import default_threads, is_software

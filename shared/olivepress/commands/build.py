@@ -136,7 +136,7 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
     checkpoint = sources.checkpoint_of(source)
     with destination.staged() as stage:
         steps, configs, checks = _write_graphs(request, checkpoint, destination.folder, stage)
-        verdict = family.task.proof()(family, stage, checkpoint, request.max_kl).run()
+        verdict = family.task.proof(family, stage, checkpoint, request.max_kl).run()
         checks += verdict.checks
         if (max_size := request.plan.option("max_size")) and verdict.figures:
             size = verdict.figures["megabytes"]
@@ -186,15 +186,16 @@ def _write_graphs(
 
 def _describe(request: _Request, stage: Path, made: Manifest) -> None:
     """Add what a published bundle needs."""
-    from olivepress.bundle import card, extras, report
+    from olivepress.bundle import card, report
+    from olivepress.bundle.contents import add_licence, describe_for_foundry, drop_local_paths
     from olivepress.checks import footprint
 
     memory.release()
     measured = footprint.measure(stage, made.figures["provider"], made.figures["threads"])
     made.figures["peak_megabytes"] = measured["peak_megabytes"]
-    extras.drop_local_paths(stage)
-    extras.describe_for_foundry(stage, request.source.name, made.device, request.family.task.takes_prompts)
-    made.source |= extras.add_licence(request.source.fetch(), stage)
+    drop_local_paths(stage)
+    describe_for_foundry(stage, request.source.name, made.device, request.family.task.takes_prompts)
+    made.source |= add_licence(request.source.fetch(), stage)
     report.write(stage, made, request.family.task)
     write_text(stage / card.FILE, card.render(stage, {"": made}, request.family))
     manifest.write(stage, made)

@@ -44,8 +44,7 @@ def parity(
         if path.exists() and not overwrite:
             raise UsageError(f"{path} exists. Replace it with --overwrite, or choose another name.")
     from olivepress.parity import table
-    from olivepress.parity.run import conclude, gpu, measure
-    from olivepress.parity.sweep import Sweep
+    from olivepress.parity.run import Sweep, conclude, gpu, measure
 
     with logged("parity"):
         if skip_test:

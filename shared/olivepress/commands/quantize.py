@@ -21,7 +21,7 @@ def quantize(
 ) -> dict[str, Any]:
     """Returns the plan. `options` are those of the QuantizeGraph pass."""
     from olivepress.graph.tree import Tree
-    from olivepress.quantize import rewrite, survey
+    from olivepress.quantize.any_graph import allow_qdq, rewrite, summary, survey
     from olivepress.quantize.options import GraphOptions
 
     settings, tree = validated(GraphOptions, options), Tree(Path(input_dir).expanduser())
@@ -33,14 +33,14 @@ def quantize(
         _require_replaceable(output, overwrite)
     model, weight_files = tree.load(name)
     if settings.quant_format == "QDQ":
-        rewrite.allow_qdq(model)
-    found = survey.survey(model.graph, settings)
-    plan = {"graph": name.as_posix(), **survey.summary(model.graph, found, settings)}
+        allow_qdq(model)
+    found = survey(model.graph, settings)
+    plan = {"graph": name.as_posix(), **summary(model.graph, found, settings)}
     if dry_run or not output:
         return plan
     with logged("quantize"), staging.claim(output) as destination:
         with destination.staged() as stage, writing_to(output):
-            rewrite.rewrite(model, found, settings)
+            rewrite(model, found, settings)
             tree.copy_rest(name, weight_files, stage)
             _save(model, stage / name)
             if check:

@@ -14,13 +14,12 @@ def search(
     **keys: Any,
 ) -> dict[str, Any]:
     """Returns the results, whose `failure` names a missed limit. `keys` add to the config's, or replace them."""
-    from olivepress.search import config as search_config
-    from olivepress.search import run as search_run
+    from olivepress.search.run import read_config, run
 
     def path(given: str | Path | None) -> Path | None:
         return None if given is None else Path(given).expanduser()
 
-    settings = search_config.read(path(config), keys)
+    settings = read_config(path(config), keys)
     default = Path(config).with_suffix(".results.jsonl") if config and not export_excluded else None
     with logged("search"):
-        return search_run.run(settings, path(results) or default, path(export_final), path(export_excluded))
+        return run(settings, path(results) or default, path(export_final), path(export_excluded))

@@ -34,7 +34,7 @@ def verify(
             return Verdict([Check("files", False, str(error))])
         if max_kl is None:
             max_kl = recorded.max_kl if recorded else DEFAULT_MAX_KL
-        verdict = family.task.proof()(family, folder, checkpoint_of(source), max_kl, rows).run(provider)
+        verdict = family.task.proof(family, folder, checkpoint_of(source), max_kl, rows).run(provider)
     changed = manifest.changed_files(folder, recorded) if recorded else []
     detail = f"changed since the build: {', '.join(changed)}" if changed else "all graphs and weights are whole"
     verdict.checks.insert(0, Check("files", not changed, detail))

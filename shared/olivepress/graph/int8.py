@@ -8,7 +8,7 @@ import onnx_ir as ir
 from olivepress.basics.errors import OlivepressError
 from olivepress.graph import edit
 from olivepress.graph.edit import Builder, operand
-from olivepress.graph.nbits_nodes import matmul_nbits
+from olivepress.graph.nbits import matmul_nbits
 
 _SMALLEST_SCALE = 1e-30
 _FLOAT = ir.DataType.FLOAT

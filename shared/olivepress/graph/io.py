@@ -91,6 +91,8 @@ def tidy(model: ir.Model) -> None:
     # Exporters record stack traces and checkpoint folders here, which must not travel with a bundle.
     common.ClearMetadataAndDocStringPass()(model)
     model.graph.name = "main"
+    # GenAI's builder appends the commit of whichever repository it is installed in.
+    model.producer_version = model.producer_version and model.producer_version.partition("+")[0]
 
 
 def save_in_place(model: ir.Model, path: Path) -> None:

@@ -5,9 +5,15 @@ weights stands one more 4-bit code, which shifts the grid of every weight in the
 best of those 16 shifted grids is worth 4 / group bits a weight, and the kernel only sees a wider matrix.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
+
+from olivepress.graph import edit
+from olivepress.graph.edit import MICROSOFT, Builder, operand
 
 # By group size, how far one step of the helper code moves each weight. From a random search on Gaussian weights.
 HELPER_SHIFTS = {
@@ -20,9 +26,9 @@ HELPER_SHIFTS = {
     12: (0.122, 0.138, 0.163, 0.175, 0.216, 0.285, 0.321, 0.351, 0.358, 0.416, 0.425, 0.459),
     16: (0.10, 0.121, 0.136, 0.14, 0.159, 0.177, 0.212, 0.228, 0.252, 0.272, 0.306, 0.325, 0.36, 0.363, 0.402, 0.461),
 }
-
 # For DynamicQuantizeMatMul. With 8 bits, its sums saturate on x86 processors that lack VNNI.
 PER_CHANNEL_BITS = 7
+INT8_COMPUTE = 4
 
 
 @dataclass(frozen=True)
@@ -87,3 +93,139 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
     codes = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     return np.stack(codes, -1).reshape(*packed.shape[:-1], -1)
+
+
+@dataclass
+class _Stored:
+    format: Format
+    rows: int
+    codes: ir.Value
+    scales: ir.Value
+    zeros: ir.Value | None
+    dtype: ir.DataType
+    """That the graph computes in."""
+
+    def spread(self) -> np.ndarray:
+        return self.format.spread().astype(self.dtype.numpy())
+
+
+def matmul_nbits(
+    build: Builder,
+    x: ir.Value,
+    weights: Sequence[ir.Value],
+    shape: tuple[int, int],
+    bits: int,
+    block: int,
+    accuracy_level: int | None = INT8_COMPUTE,
+) -> ir.Value:
+    """`weights` are the codes, the scales and any zero points. `shape` is inputs by outputs."""
+    sizes = {"K": shape[0], "N": shape[1], "bits": bits, "block_size": block}
+    level = {} if accuracy_level is None else {"accuracy_level": accuracy_level}
+    return build.op("MatMulNBits", x, *weights, domain=MICROSOFT, **sizes, **level)
+
+
+def replace_with_blocks(
+    name: str, parts: Sequence[Blocks], columns: int, product: ir.Node | None, lookup: ir.Node | None
+) -> None:
+    """Neighbouring parts of one format share a node. A tied table is stored once for both its uses."""
+    first = lookup or product
+    assert first is not None
+    runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.format)]
+    dtype = edit.tensor_of(operand(product, 1) if product else operand(first, 0)).dtype
+    stored = [_store(Builder(first), f"{name}.{index}", run, dtype) for index, run in enumerate(runs)]
+    if lookup is not None:
+        edit.replace(lookup, _look_up(Builder(lookup), operand(lookup, 1), stored, columns))
+    if product is None:
+        return
+    bias = edit.bias_after(product)
+    if bias is not None and len(stored) == 1 and stored[0].format.is_per_channel:
+        # The runtime does not fuse this bias by itself, and a separate sum is one more pass over a long output.
+        (add,) = bias.consumers()
+        edit.replace(add, _multiply_per_channel(Builder(product), operand(product, 0), stored[0], bias))
+        product.graph.remove(product, safe=True)  # type: ignore[union-attr]
+    else:
+        edit.replace(product, _multiply(Builder(product), operand(product, 0), stored, columns))
+
+
+def _store(build: Builder, name: str, run: list[Blocks], dtype: ir.DataType) -> _Stored:
+    fmt = run[0].format
+    if fmt.is_per_channel:
+        signed = np.concatenate([part.codes[:, 0].view(np.int8) - part.zeros.view(np.int8) for part in run])
+        halves = build.constant(np.concatenate([part.scales[:, 0] for part in run]), f"{name}.scales")
+        scales = build.op("Cast", halves, to=ir.DataType.FLOAT)
+        return _Stored(fmt, len(signed), build.constant(signed.T, f"{name}.codes"), scales, None, dtype)
+    codes = np.concatenate([pack(part.codes, fmt.bits) for part in run])
+    # The runtime folds this Cast while loading, so half-size scales cost nothing afterwards.
+    halves = build.constant(np.concatenate([part.scales for part in run]), f"{name}.scales")
+    zeros = pack(np.concatenate([part.zeros for part in run]), fmt.bits)
+    return _Stored(
+        fmt,
+        len(codes),
+        build.constant(codes, f"{name}.codes"),
+        halves if dtype == halves.dtype else build.op("Cast", halves, to=dtype),
+        None if fmt.symmetric else build.constant(zeros, f"{name}.zeros"),
+        dtype,
+    )
+
+
+def _multiply_per_channel(build: Builder, x: ir.Value, part: _Stored, bias: ir.Value | None = None) -> ir.Value:
+    return build.op("DynamicQuantizeMatMul", x, part.codes, part.scales, None, bias, domain=MICROSOFT)
+
+
+def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
+    inputs, outputs = {0: x}, []
+    for part in stored:
+        fmt = part.format
+        if fmt.is_per_channel:
+            outputs.append(_multiply_per_channel(build, x, part))
+            continue
+        if fmt.group not in inputs:
+            inputs[fmt.group] = _by_groups(build, x, part.spread(), columns // fmt.group)
+        weights = [value for value in (part.codes, part.scales, part.zeros) if value is not None]
+        shape = fmt.stored(columns), part.rows
+        outputs.append(matmul_nbits(build, inputs[fmt.group], weights, shape, fmt.bits, fmt.block))
+    return outputs[0] if len(outputs) == 1 else build.op("Concat", *outputs, axis=-1)
+
+
+def _look_up(build: Builder, ids: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
+    """Look in every part, and keep the answer of the one that holds the id."""
+    found: list[ir.Value] = []
+    start = 0
+    for part in stored:
+        fmt = part.format
+        own = ids
+        if len(stored) > 1:
+            # Clip has no 64-bit kernel on WebGPU.
+            shifted = build.op("Sub", build.op("Cast", ids, to=ir.DataType.INT32), _int32(build, start))
+            own = build.op("Clip", shifted, _int32(build, 0), _int32(build, part.rows - 1))
+        table = build.op("Reshape", part.codes, build.integers([part.rows, -1]))
+        rows = build.op(
+            "GatherBlockQuantized",
+            *filter(None, [table, own, part.scales, part.zeros]),
+            domain=MICROSOFT,
+            bits=fmt.bits,
+            block_size=fmt.block,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+        if fmt.stored(columns) % fmt.block:
+            rows = build.op("Slice", rows, *(build.integers([bound]) for bound in (0, fmt.stored(columns), -1)))
+        if fmt.group:
+            rows = _by_groups(build, rows, part.spread().T, columns // fmt.group)
+        if found:
+            here = build.op("Unsqueeze", build.op("GreaterOrEqual", shifted, _int32(build, 0)), build.integers([-1]))
+            rows = build.op("Where", here, rows, found[-1])
+        found.append(rows)
+        start += part.rows
+    return found[-1]
+
+
+def _by_groups(build: Builder, x: ir.Value, mix: np.ndarray, groups: int) -> ir.Value:
+    """Multiply each group of channels of a [batch, length, channels] value by a small matrix."""
+    grouped = build.op("Reshape", x, build.integers([0, 0, groups, len(mix)]))
+    mixed = build.op("MatMul", grouped, build.constant(mix))
+    return build.op("Reshape", mixed, build.integers([0, 0, groups * mix.shape[1]]))
+
+
+def _int32(build: Builder, number: int) -> ir.Value:
+    return build.constant(np.array(number, np.int32))

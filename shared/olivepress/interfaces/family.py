@@ -85,12 +85,15 @@ class Family:
     def split_for_search(self, folder: Path) -> None:
         """`folder` holds the export."""
 
-    def search_inputs(self) -> type[Inputs] | None:
+    def search_inputs(
+        self, graph: ir.Graph, checkpoint: Path | None, most_tokens: int, task: str | None
+    ) -> Inputs | None:
         """How samples reach a user's own graphs, if the general way does not do."""
         return None
 
     def gather(self, outputs: Mapping[str, Path], checkpoint: Path, bundle: Path) -> None:
         """Fill the bundle from each config's output. The main one is the last."""
+
         from olivepress.bundle import contents
 
         contents.copy_needed(list(outputs.values())[-1], bundle, self.settings_files)

@@ -7,8 +7,7 @@ from typing import Any
 from olivepress.basics import cache
 from olivepress.basics.errors import UsageError
 from olivepress.basics.files import copy_plain, key_of, remembered_digest
-from olivepress.basics.hub_ids import PREFIX
-from olivepress.basics.source import Source, find_source, safetensors_files
+from olivepress.basics.source import PREFIX, Source, find_source, safetensors_files
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.interfaces import registry
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from olivepress.basics.samples import Example
     from olivepress.checks.proof import Proof
     from olivepress.graph.feeds import Feeds
+    from olivepress.interfaces.family import Family
 
 Figures = Mapping[str, Any]
 _RANGE_CASES = 4
@@ -38,6 +40,22 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return kind(text)
 
     return positive_number
+
+
+class _Lazy:
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.package = owner.__module__
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return pkgutil.resolve_name(f"{self.package}.{self.target}")
+
+
+def lazy(target: str) -> Any:
+    """In place of a method: "module:name" in the same folder, imported on first use. It gets no `self`."""
+    return _Lazy(target)
 
 
 class Task:
@@ -98,7 +116,7 @@ class Task:
         """Prose that its samples hold, and that no check uses."""
         return ""
 
-    def proof(self) -> type[Proof]:
+    def proof(self, family: Family, bundle: Path, checkpoint: Path, max_kl: float, samples: Any = None) -> Proof:
         raise NotImplementedError
 
     def run(self, bundle: Path, as_json: bool, **options: Any) -> None:

@@ -13,8 +13,8 @@ from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import say
 from olivepress.graph import float16, io
 from olivepress.graph.edit import label
-from olivepress.graph.emulation import EmulatedFloat16
 from olivepress.graph.feeds import Feeds
+from olivepress.graph.float16 import EmulatedFloat16
 from olivepress.runtime.ranges import peaks_by_case
 from olivepress.search.options import Limits
 from olivepress.search.smooth import search_graph

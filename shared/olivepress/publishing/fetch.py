@@ -6,9 +6,8 @@ from olivepress.basics import cache
 from olivepress.basics.devices import DEVICES, device_named
 from olivepress.basics.errors import UsageError
 from olivepress.basics.files import key_of
-from olivepress.basics.hub_ids import hub_id
 from olivepress.basics.progress import logged, say
-from olivepress.basics.source import explain
+from olivepress.basics.source import explain, hub_id
 from olivepress.bundle import genai_config, plain
 
 

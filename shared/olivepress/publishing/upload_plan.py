@@ -6,7 +6,7 @@ from pathlib import Path
 
 from olivepress.basics.errors import CheckFailed, UsageError
 from olivepress.basics.files import cache_root
-from olivepress.basics.licences import resembles_licence_file
+from olivepress.basics.source import resembles_licence_file
 from olivepress.bundle import card, manifest
 from olivepress.bundle.manifest import Manifest
 from olivepress.interfaces.family import Family

@@ -52,13 +52,13 @@ class QuantizeGraph(Pass):
     def run(self, step: Step, options: GraphOptions) -> Notes:
         from olivepress.graph import io
         from olivepress.graph.tree import load_graph
-        from olivepress.quantize import rewrite, survey
+        from olivepress.quantize.any_graph import allow_qdq, rewrite, summary, survey
 
         model = load_graph(step.graph)
         if options.quant_format == "QDQ":
-            rewrite.allow_qdq(model)
-        found = survey.survey(model.graph, options)
-        notes = survey.summary(model.graph, found, options)
-        rewrite.rewrite(model, found, options)
+            allow_qdq(model)
+        found = survey(model.graph, options)
+        notes = summary(model.graph, found, options)
+        rewrite(model, found, options)
         io.save(model, step.output / io.GRAPH_FILE)
         return notes

@@ -17,8 +17,7 @@ from olivepress.basics.files import key_of
 from olivepress.basics.progress import say, track
 from olivepress.graph import edit
 from olivepress.graph.float16 import store_as_float16
-from olivepress.graph.nbits import Blocks, Format
-from olivepress.graph.nbits_nodes import replace_with_blocks
+from olivepress.graph.nbits import Blocks, Format, replace_with_blocks
 from olivepress.interfaces.task import Calibration
 from olivepress.quantize import allocation, statistics
 from olivepress.quantize.allocation import Menu

@@ -2,26 +2,29 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
+from olivepress.basics.devices import Device
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.files import read_json
+from olivepress.basics.progress import track
 from olivepress.basics.samples import CHARACTERS_PER_TOKEN, Example, read_examples
 from olivepress.bundle import tokenizer
 from olivepress.bundle.generation import generation_settings, task_prefixes
-from olivepress.graph import io
+from olivepress.graph import io, stages
 from olivepress.graph.feeds import Feeds, empty_cache, token_feeds
 from olivepress.interfaces import registry
-from olivepress.runtime.encoder_decoder import TextRules, cache_key
+from olivepress.runtime.encoder_decoder import BRANCH, EncoderDecoder, TextRules, Wiring, batches, cache_key
 from olivepress.runtime.sessions import Session
 from olivepress.search.options import Metric
-from olivepress.search.subjects import Writer
 
 _LONGEST_TEXT = 2048
+SINGLE = "graph"
 
 
 class Inputs:
@@ -124,8 +127,8 @@ def _config_of(checkpoint: Path | None) -> dict[str, Any]:
 
 def inputs_for(graph: ir.Graph, checkpoint: Path | None, most_tokens: int = 128, task: str | None = None) -> Inputs:
     """Of the kind that the checkpoint's family has."""
-    kind = registry.family_for(_config_of(checkpoint)).search_inputs() or Inputs
-    return kind(graph, checkpoint, most_tokens, task)
+    given = graph, checkpoint, most_tokens, task
+    return registry.family_for(_config_of(checkpoint)).search_inputs(*given) or Inputs(*given)
 
 
 def checkpoint_beside(graph: Path) -> Path | None:
@@ -173,3 +176,72 @@ def half_cached(path: Path, cases: list[Feeds]) -> list[Feeds]:
             case = case | cache | {name: case[name][:, -1:] for name in along}
         found.append(case)
     return found
+
+
+class Writer(Protocol):
+    """How an encoder and a decoder arrive at their answers."""
+
+    def write(self, model: EncoderDecoder, feeds: Feeds) -> list[list[int]]: ...
+
+    def generate_options(self, feeds: Feeds) -> dict[str, Any]:
+        """With which transformers writes the same."""
+
+
+@dataclass
+class Subject:
+    """Small enough to send to a worker."""
+
+    sources: list[Feeds]
+    writer: Writer | None
+    """None for a single graph, whose answer is the top class of its first output."""
+    use_cache: bool
+    device: Device
+
+    def open(self, graphs: Sequence[Path], threads: int | None = None) -> Any:
+        sessions = [Session(path, self.device, threads, spin=path is graphs[-1]) for path in graphs]
+        return EncoderDecoder(sessions[0], sessions[1], self.use_cache) if self.writer else sessions[0]
+
+    def answers(self, model: Any, rows: Sequence[int], **extra: np.ndarray) -> list[list[int]]:
+        if self.writer is None:
+            outputs = (model.run(self.sources[at] | extra, model.outputs[:1])[model.outputs[0]] for at in rows)
+            return [np.atleast_1d(own).argmax(-1).ravel().tolist() for own in outputs]
+        found: dict[int, list[int]] = {}
+        for places, feeds in batches([self.sources[at] for at in rows]):
+            found |= zip(places, self.writer.write(model, feeds | extra), strict=True)
+        return [found[at] for at in range(len(rows))]
+
+    def source_answers(self, checkpoint: Path) -> list[list[int]]:
+        """By transformers' own greedy search."""
+        import torch
+
+        from olivepress.checks import reference
+
+        assert self.writer is not None
+        model = reference.load_model(checkpoint, torch.float32)
+        answers = []
+        for feeds in track(self.sources, "Running the source model"):
+            first = torch.from_numpy(next(iter(feeds.values())))
+            result = model.generate(
+                first, num_beams=1, return_dict_in_generate=True, **self.writer.generate_options(feeds)
+            )
+            answers.append(result.sequences[0].tolist())
+        return answers
+
+
+def teacher_forced(
+    parts: Mapping[str, ir.Model], subject: Subject, answers: Sequence[list[int]], wired: Wiring | None
+) -> tuple[ir.Model, list[Feeds]]:
+    """One graph with names such as `decoder:logits`, and its feeds for reading each answer at once."""
+    copies = {part: model.clone() for part, model in parts.items()}
+    feeds: list[Mapping[str, Feeds]] = [{SINGLE: source} for source in subject.sources]
+    links = {}
+    if wired:
+        graph = copies["decoder"].graph
+        stages.take_branch(graph, BRANCH, False)
+        graph.outputs[:] = [value for value in graph.outputs if value.name == wired.logits]
+        graph.outputs[0].name = "logits"
+        links = {f"decoder:{name}": f"encoder:{output}" for name, output in wired.from_encoder.items()}
+        pairs = zip(subject.sources, answers, strict=True)
+        feeds = [{"encoder": own, "decoder": wired.feeds(np.array([ids[:-1]]), 0, own)} for own, ids in pairs]
+    named = [{f"{part}:{name}": x for part, own in case.items() for name, x in own.items()} for case in feeds]
+    return stages.join(copies, links), named

@@ -22,11 +22,10 @@ from olivepress.graph.lowering import Scheme, Unit
 from olivepress.graph.tree import load_graph, load_with_files
 from olivepress.search import trials
 from olivepress.search.choices import Choices
-from olivepress.search.inputs import inputs_for
+from olivepress.search.inputs import SINGLE, Subject, inputs_for, teacher_forced
 from olivepress.search.metrics import Scores
 from olivepress.search.options import Limits, Metric, SearchConfig
 from olivepress.search.smooth import allow_blocks, mean_losses, search_smoothly
-from olivepress.search.subjects import SINGLE, Subject, teacher_forced
 from olivepress.search.two_stage import TwoStage
 from olivepress.search.workers import Workers, opened
 

@@ -8,7 +8,7 @@ from typing import Any
 from olivepress.basics.devices import CPU, DEVICES, Device
 from olivepress.basics.errors import UsageError, nearest
 from olivepress.basics.files import read_json, read_text
-from olivepress.basics.hub_ids import hub_id
+from olivepress.basics.source import hub_id
 
 PATH_KEYS = ("samples", "user_script", "model_script", "script_dir", "data_dir")
 """Wherever these stand, they are relative to the file."""

@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from olivepress.basics.checks import Check
-from olivepress.basics.devices import CPU, Device
-from olivepress.basics.source import Source
-from olivepress.families.cnn.given_models import given_source
+from olivepress.basics.devices import Device
+from olivepress.interfaces.task import lazy
 from olivepress.tasks.image import ImageFamily
 
 if TYPE_CHECKING:
     from olivepress.search.passes import ExclusionSearch
-    from olivepress.tasks.image.model import Scorer
 
 
 class Cnn(ImageFamily):
@@ -21,22 +19,14 @@ class Cnn(ImageFamily):
     source_class = "AutoModelForImageClassification"
     searched_graphs = ("model",)
 
+    as_source = lazy("given_models:given_source")
+    require = lazy("export:require_classifier")
+    export = lazy("export:export_classifier")
+    load_source = lazy("source:load_source")
+
     def takes(self, config: Mapping[str, Any]) -> bool:
         classes = config.get("architectures") or []
         return "pretrained_cfg" in config or any("ForImageClassification" in name for name in classes)
-
-    def as_source(self, model: str | dict[str, Any]) -> Source | None:
-        return given_source(model)
-
-    def require(self, checkpoint: Path) -> None:
-        from olivepress.families.cnn.export import require_classifier
-
-        require_classifier(checkpoint)
-
-    def export(self, checkpoint: Path, folder: Path) -> list[Check]:
-        from olivepress.families.cnn.export import export_classifier
-
-        return export_classifier(checkpoint, folder, CPU)
 
     def adopt(self, graph: Path, checkpoint: Path, folder: Path, device: Device) -> list[Check]:
         from olivepress.families.cnn.export import export_classifier
@@ -48,11 +38,6 @@ class Cnn(ImageFamily):
         from olivepress.families.cnn.static import write_static
 
         return write_static(graph, folder, as_static(options))
-
-    def load_source(self, checkpoint: Path) -> Scorer:
-        from olivepress.families.cnn.source import load_source
-
-        return load_source(checkpoint)
 
     def summary(self, steps: Mapping[str, Any]) -> dict[str, str]:
         notes = next((notes for notes in steps.values() if "left_in_float" in notes), None)

@@ -61,7 +61,7 @@ def trace_module(module: torch.nn.Module, shape: list[int]) -> ir.Model:
     return model
 
 
-def export_classifier(checkpoint: Path, folder: Path, device: Device, graph: Path | None = None) -> list[Check]:
+def export_classifier(checkpoint: Path, folder: Path, device: Device = CPU, graph: Path | None = None) -> list[Check]:
     """`graph` is one that Olive exported."""
     say("Exporting")
     graph = graph or checkpoint / GIVEN_GRAPH

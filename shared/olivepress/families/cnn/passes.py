@@ -38,7 +38,7 @@ class PrepareClassifier(GraphPass):
 
     def edit(self, graph: ir.Graph, step: Step, options: Options) -> Notes:
         from olivepress.families.cnn import prepare
-        from olivepress.families.cnn.equalize import equalize
+        from olivepress.families.cnn.prepare import equalize
 
         prepare.standardize(graph)
         spreads = prepare.fold_batch_norms(graph)

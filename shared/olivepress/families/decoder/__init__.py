@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics.checks import Check
-from olivepress.basics.devices import Device
 from olivepress.interfaces.family import Family
+from olivepress.interfaces.task import lazy
 from olivepress.tasks.text import TASK
 
 
@@ -17,23 +17,16 @@ class Decoder(Family):
     ownerless_ids = ("distilgpt2", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
     source_class = "AutoModelForCausalLM"
 
+    require = lazy("export:require_decoder")
+    adopt = lazy("export:adopt_decoder")
+
     def recipe_for(self, config: Mapping[str, Any]) -> str:
         return "gpt2" if config.get("model_type") == "gpt2" else self.recipe
-
-    def require(self, checkpoint: Path) -> None:
-        from olivepress.families.decoder.export import require_decoder
-
-        require_decoder(checkpoint)
 
     def export(self, checkpoint: Path, folder: Path) -> list[Check]:
         from olivepress.families.decoder.export import export_decoder
 
         return export_decoder(checkpoint, folder)[1]
-
-    def adopt(self, graph: Path, checkpoint: Path, folder: Path, device: Device) -> list[Check]:
-        from olivepress.families.decoder.export import adopt_decoder
-
-        return adopt_decoder(graph, checkpoint, folder, device)
 
     def open(self, bundle: Path, provider: str | None, threads: int | None = None, **options: Any) -> Any:
         from olivepress.runtime.providers import load_best

@@ -1,17 +1,12 @@
 """Ministral 3: a decoder, a vision graph and an embedding graph, each from a config of its own."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from olivepress.basics.checks import Check
-from olivepress.basics.devices import Device
 from olivepress.families.ministral import fp8
 from olivepress.interfaces.sources import converted
+from olivepress.interfaces.task import lazy
 from olivepress.tasks.vision import VisionFamily
-
-if TYPE_CHECKING:
-    from olivepress.tasks.vision.source import Preparer
 
 
 class Ministral(VisionFamily):
@@ -19,33 +14,14 @@ class Ministral(VisionFamily):
     model_types = genai_types = ("mistral3",)
     source_class = "Mistral3ForConditionalGeneration"
 
-    def require(self, checkpoint: Path) -> None:
-        from olivepress.families.ministral.export import require_ministral
-
-        require_ministral(checkpoint)
+    require = lazy("export:require_ministral")
+    export = lazy("export:export_text")
+    gather = lazy("settings:gather")
+    reconfigure = lazy("settings:reconfigure")
+    preparer = lazy("source:PixtralPreparer")
 
     def readable(self, checkpoint: Path) -> Path:
         return converted(checkpoint, fp8.write) if fp8.is_fp8(checkpoint) else checkpoint
-
-    def export(self, checkpoint: Path, folder: Path) -> list[Check]:
-        from olivepress.families.ministral.export import export_text
-
-        return export_text(checkpoint, folder)
-
-    def gather(self, outputs: Mapping[str, Path], checkpoint: Path, bundle: Path) -> None:
-        from olivepress.families.ministral.settings import gather
-
-        gather(outputs, checkpoint, bundle)
-
-    def reconfigure(self, old: Path, checkpoint: Path, bundle: Path, device: Device, max_length: int | None) -> None:
-        from olivepress.families.ministral.settings import reconfigure
-
-        reconfigure(old, checkpoint, bundle, device, max_length)
-
-    def preparer(self, checkpoint: Path) -> Preparer:
-        from olivepress.families.ministral.source import PixtralPreparer
-
-        return PixtralPreparer(checkpoint)
 
     def open(self, bundle: Path, provider: str | None, threads: int | None = None, **options: Any) -> Any:
         from olivepress.families.ministral.model import ImageInputs

@@ -23,16 +23,17 @@ from olivepress.families.decoder import assemble as decoder
 from olivepress.families.decoder.assemble import Rope, drop_image_input, lazy_weights
 from olivepress.families.decoder.export import SHORT_POSITIONS, prove_export
 from olivepress.families.ministral import source
-from olivepress.families.ministral.edits import free_patch_positions
 from olivepress.families.ministral.fp8 import is_fp8
 from olivepress.families.ministral.settings import longest_side, write_settings
-from olivepress.graph import io
+from olivepress.graph import edit, io
+from olivepress.graph.edit import Builder, operand
+from olivepress.graph.embeddings import token_lookups
 from olivepress.graph.feeds import Feeds
 from olivepress.parity import repair
 from olivepress.runtime.ranges import open_session
 from olivepress.tasks.text.logits import record_logits
 from olivepress.tasks.vision import pictures
-from olivepress.tasks.vision.fidelity import FEATURES_EXACT
+from olivepress.tasks.vision.proof import FEATURES_EXACT
 
 # A larger decoder is checked by its first layers and its head: whole, in float32, it would not fit in memory.
 _MOST_LAYERS_CHECKED, _LAYERS_CHECKED = 4, 2
@@ -158,3 +159,30 @@ def halve(graph: Path, cases: Sequence[Feeds]) -> list[str]:
         for file in scratch.iterdir():
             shutil.move(file, graph.with_name(file.name))
     return scan.kept
+
+
+def free_patch_positions(graph: ir.Graph, longest_side: int, head_size: int, base: float) -> None:
+    """One table for rows and one for columns, each of `longest_side` patches."""
+    rows, columns = (node.outputs[0] for node in graph if node.op_type == "Range")
+    frequencies = 1 / np.float32(base) ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size)
+    angles = np.arange(longest_side, dtype=np.float32)[:, None] * frequencies
+    for name, function in (("cos_cache", np.cos), ("sin_cache", np.sin)):
+        (lookup,) = (node for node in graph if node.op_type == "Gather" and name in str(operand(node, 0).name))
+        build = Builder(lookup, f"patch_{name}")
+        shape = build.op("Concat", build.op("Shape", rows), build.op("Shape", columns), build.integers([1]), axis=0)
+        halves = []
+        for axis, places in enumerate((rows, columns)):
+            own = build.op("Gather", build.constant(function(angles[:, axis::2])), places)
+            halves.append(build.op("Expand", build.op("Unsqueeze", own, build.integers([1 - axis])), shape))
+        grid = build.op("Concat", *halves, axis=-1)
+        edit.replace(lookup, build.op("Reshape", grid, build.integers([1, -1, head_size // 2])))
+
+
+def drop_token_table(graph: ir.Graph) -> None:
+    """Text positions become zeros, which a decoder that looks tokens up on its own never reads."""
+    lookups = token_lookups(graph)
+    if not lookups:
+        raise OlivepressError("The graph has no token table to drop.")
+    for lookup in lookups:
+        zero = np.zeros(1, edit.tensor_of(operand(lookup, 0)).dtype.numpy())
+        lookup.outputs[0].replace_all_uses_with(Builder(lookup).constant(zero))

@@ -41,6 +41,6 @@ class DropTokenTable(GraphPass):
     """The decoder holds the token table, so the embedding graph only has to place the image features."""
 
     def edit(self, graph: ir.Graph, step: Step, options: NoOptions) -> None:
-        from olivepress.families.ministral.edits import drop_token_table
+        from olivepress.families.ministral.export import drop_token_table
 
         drop_token_table(graph)

@@ -1,21 +1,14 @@
 """Qwen3-ASR: an audio encoder in front of a Qwen3 decoder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from olivepress.basics.checks import Check
 from olivepress.basics.errors import UsageError
 from olivepress.basics.files import read_json
 from olivepress.families.qwen3_asr import layout
 from olivepress.interfaces.sources import converted
+from olivepress.interfaces.task import lazy
 from olivepress.tasks.speech import SpeechFamily
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-    import torch
-
-    from olivepress.tasks.speech.calibration import SpeechSource
-    from olivepress.tasks.speech.proof import Comparison
 
 # GenAI has no type for Qwen3-ASR, and this one has the same three graphs.
 GENAI_TYPE = "lfm2_audio"
@@ -32,34 +25,15 @@ class Qwen3Asr(SpeechFamily):
         "which other releases may run differently."
     )
 
-    def require(self, checkpoint: Path) -> None:
-        from olivepress.families.qwen3_asr.export import require_qwen3_asr
-
-        require_qwen3_asr(checkpoint)
+    require = lazy("export:require_qwen3_asr")
+    export = lazy("export:export_qwen3_asr")
+    side_streams = lazy("graphs:side_streams")
+    load_source = lazy("source:QwenSource")
+    comparison = lazy("source:")
 
     def readable(self, checkpoint: Path) -> Path:
         is_original = layout.is_original(read_json(checkpoint / "config.json"))
         return converted(checkpoint, layout.write) if is_original else checkpoint
-
-    def export(self, checkpoint: Path, folder: Path) -> list[Check]:
-        from olivepress.families.qwen3_asr.export import export_qwen3_asr
-
-        return export_qwen3_asr(checkpoint, folder)
-
-    def side_streams(self, graph: ir.Graph) -> list[ir.Value]:
-        from olivepress.families.qwen3_asr.encoder import stream_start
-
-        return [stream_start(graph)]
-
-    def load_source(self, checkpoint: Path, dtype: torch.dtype) -> SpeechSource:
-        from olivepress.families.qwen3_asr.source import QwenSource
-
-        return QwenSource(checkpoint, dtype)
-
-    def comparison(self) -> Comparison:
-        from olivepress.families.qwen3_asr import source
-
-        return source
 
     def open(self, bundle: Path, provider: str | None, threads: int | None = None, **options: Any) -> Any:
         from olivepress.families.qwen3_asr.model import QwenModel

@@ -17,8 +17,20 @@ from olivepress.bundle import genai_config
 from olivepress.families.decoder import assemble as decoder
 from olivepress.families.decoder.assemble import Rope, decoder_config, lazy_weights
 from olivepress.families.decoder.export import describe_tokens
-from olivepress.families.qwen3_asr import GENAI_TYPE, GRAPHS, encoder, split
+from olivepress.families.qwen3_asr import GENAI_TYPE, GRAPHS
 from olivepress.families.qwen3_asr import source as qwen
+from olivepress.families.qwen3_asr.graphs import (
+    CHUNK_FRAMES,
+    CHUNK_TOKENS,
+    ENCODED,
+    FRAME,
+    HOP,
+    WAVEFORM,
+    add_encoder,
+    embedding_graph,
+    keep_decoder,
+    keep_encoder,
+)
 from olivepress.families.qwen3_asr.layout import flat_config
 from olivepress.families.qwen3_asr.model import QwenModel
 from olivepress.families.qwen3_asr.source import QwenSource, feature_extractor
@@ -45,7 +57,7 @@ def require_qwen3_asr(checkpoint: Path) -> None:
     audio = _config(checkpoint).audio_config
     extractor = feature_extractor(checkpoint, audio.num_mel_bins)
     found = (extractor.sampling_rate, extractor.n_fft, extractor.hop_length, 2 * audio.n_window)
-    if found != (wanted := (RATE, split.FRAME, split.HOP, encoder.CHUNK_FRAMES)):
+    if found != (wanted := (RATE, FRAME, HOP, CHUNK_FRAMES)):
         raise OlivepressError(f"The checkpoint's rate, frame, hop and chunk are {found}, and only {wanted} work.")
 
 
@@ -58,8 +70,8 @@ def export_qwen3_asr(checkpoint: Path, folder: Path) -> list[Check]:
     rope = Rope(rotary.inv_freq.numpy(), float(rotary.attention_scaling))
     model = decoder.assemble(config.text_config, rope, config.audio_token_id, weights)
     sinusoids = transformers.models.qwen3_asr.modeling_qwen3_asr.SinusoidsPositionEmbedding
-    positions = sinusoids(encoder.CHUNK_TOKENS, config.audio_config.d_model).positional_embedding
-    encoder.add_encoder(model.graph, config, positions.numpy(), weights)
+    positions = sinusoids(CHUNK_TOKENS, config.audio_config.d_model).positional_embedding
+    add_encoder(model.graph, config, positions.numpy(), weights)
     io.save(model, folder / io.GRAPH_FILE)
     del model
     genai_config.write(folder, decoder_config(config.text_config, GENAI_TYPE))
@@ -81,11 +93,11 @@ def write_parts(
     """GenAI's three graphs, and its settings for them."""
     source, config = _config(checkpoint), genai_config.read(whole.parent)
     width, speech, text = source.text_config.hidden_size, io.load(whole), io.load(whole)
-    split.keep_encoder(speech, feature_extractor(checkpoint, source.audio_config.num_mel_bins).mel_filters, width)
-    embedding = split.embedding(source.audio_token_id, width, split.keep_decoder(text, width))
-    sections, encoded = config["model"], {"audio_features": split.ENCODED}
+    keep_encoder(speech, feature_extractor(checkpoint, source.audio_config.num_mel_bins).mel_filters, width)
+    embedding = embedding_graph(source.audio_token_id, width, keep_decoder(text, width))
+    sections, encoded = config["model"], {"audio_features": ENCODED}
     sections["audio_token_id"] = source.audio_token_id
-    sections["speech"] = {"inputs": {"audio_embeds": split.WAVEFORM, "audio_sizes": "audio_sizes"}, "outputs": encoded}
+    sections["speech"] = {"inputs": {"audio_embeds": WAVEFORM, "audio_sizes": "audio_sizes"}, "outputs": encoded}
     sections["embedding"] = {"inputs": {"input_ids": "input_ids", **encoded}, "outputs": {EMBEDS_INPUT: EMBEDS_INPUT}}
     # Before the other graphs are named: without session options of their own, they follow the decoder's.
     genai_config.fit_decoder(config, text.graph, device, None)

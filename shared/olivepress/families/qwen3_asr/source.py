@@ -12,9 +12,8 @@ import transformers
 from olivepress.basics.checks import Check
 from olivepress.basics.progress import track
 from olivepress.checks import fidelity, reference
-from olivepress.families.qwen3_asr.encoder import FEATURES
+from olivepress.families.qwen3_asr.graphs import FEATURES, WAVEFORM
 from olivepress.families.qwen3_asr.model import QwenModel, QwenTokens
-from olivepress.families.qwen3_asr.split import WAVEFORM
 from olivepress.quantize.program import FIRST_SCORED, Tensors, best_device
 from olivepress.tasks.speech.audio import RATE, Window
 from olivepress.tasks.speech.calibration import first_windows

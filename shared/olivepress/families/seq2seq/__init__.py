@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from olivepress.basics.checks import Check
 from olivepress.basics.devices import CPU
 from olivepress.bundle import genai_config
 from olivepress.interfaces.family import Family
+from olivepress.interfaces.task import lazy
 from olivepress.tasks.seq2seq import TASK
 
 T5_TYPES = ("t5", "mt5")
@@ -24,18 +24,11 @@ class Seq2Seq(Family):
     settings_files = (genai_config.GENERATION, "source.spm", "target.spm", "vocab.json", "target_vocab.json")
     searched_graphs = GRAPHS
 
+    require = lazy("export:require_seq2seq")
+    export = lazy("export:export_seq2seq")
+
     def takes(self, config: Mapping[str, Any]) -> bool:
         return bool(config.get("is_encoder_decoder"))
-
-    def require(self, checkpoint: Path) -> None:
-        from olivepress.families.seq2seq.export import require_seq2seq
-
-        require_seq2seq(checkpoint)
-
-    def export(self, checkpoint: Path, folder: Path) -> list[Check]:
-        from olivepress.families.seq2seq.export import export_seq2seq
-
-        return export_seq2seq(checkpoint, folder)
 
     def split_for_search(self, folder: Path) -> None:
         from olivepress.families.seq2seq.export import write_halves

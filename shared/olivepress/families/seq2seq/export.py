@@ -23,8 +23,10 @@ from olivepress.families.seq2seq.assemble import CROSS_ATTENTIONS
 from olivepress.graph import edit, io
 from olivepress.graph.feeds import DECODER_IDS
 from olivepress.graph.layers import PAST, PRESENT
-from olivepress.tasks.seq2seq import proof, source
+from olivepress.tasks.seq2seq import proof
+from olivepress.tasks.seq2seq import proof as source
 from olivepress.tasks.seq2seq.model import Seq2SeqBundle
+from olivepress.tasks.seq2seq.proof import CHECKED_TOKENS, held_out
 
 # T5 has no limit of its own, and its attention takes memory by the square of the length.
 _LONGEST_INPUT = 2048
@@ -59,7 +61,7 @@ def export_seq2seq(checkpoint: Path, folder: Path) -> list[Check]:
     # The halves are only for the check, and read the whole graph's weights where they are.
     halves = write_halves(folder / io.GRAPH_FILE, folder, CPU, io.save_in_place)
     bundle = Seq2SeqBundle(folder, CPU)
-    expected = source.record(model, tokenizer, source.held_out(checkpoint)[:3], source.CHECKED_TOKENS // 4)
+    expected = source.record(model, tokenizer, held_out(checkpoint)[:3], CHECKED_TOKENS // 4)
     checks = [fidelity.parity_check("export parity", proof.distance(bundle, expected), CPU.provider)]
     require(checks, "The export")
     del bundle

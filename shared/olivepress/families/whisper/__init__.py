@@ -1,19 +1,12 @@
 """Whisper. It is one graph from audio features to logits, until its last pass cuts it in two."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from olivepress.basics.checks import Check
 from olivepress.basics.errors import UsageError
 from olivepress.bundle import genai_config
+from olivepress.interfaces.task import lazy
 from olivepress.tasks.speech import SpeechFamily
-
-if TYPE_CHECKING:
-    import torch
-
-    from olivepress.search.inputs import Inputs
-    from olivepress.tasks.speech.calibration import SpeechSource
-    from olivepress.tasks.speech.proof import Comparison
 
 
 class Whisper(SpeechFamily):
@@ -23,15 +16,11 @@ class Whisper(SpeechFamily):
     settings_files = (genai_config.AUDIO_PROCESSOR, genai_config.GENERATION)
     searched_graphs = ("encoder", "decoder")
 
-    def require(self, checkpoint: Path) -> None:
-        from olivepress.families.whisper.export import require_whisper
-
-        require_whisper(checkpoint)
-
-    def export(self, checkpoint: Path, folder: Path) -> list[Check]:
-        from olivepress.families.whisper.export import export_whisper
-
-        return export_whisper(checkpoint, folder)
+    require = lazy("export:require_whisper")
+    export = lazy("export:export_whisper")
+    search_inputs = lazy("search:WhisperInputs")
+    load_source = lazy("source:WhisperSource")
+    comparison = lazy("source:")
 
     def reserved_bytes(self, graph: Path) -> int:
         """At most: the tables of positions a second time, and each decoder layer's nodes and scales."""
@@ -43,21 +32,6 @@ class Whisper(SpeechFamily):
         from olivepress.graph import io
 
         write_halves(folder / io.GRAPH_FILE, folder, on_cpu=False, save=io.save_in_place)
-
-    def search_inputs(self) -> type[Inputs]:
-        from olivepress.families.whisper.search import WhisperInputs
-
-        return WhisperInputs
-
-    def load_source(self, checkpoint: Path, dtype: torch.dtype) -> SpeechSource:
-        from olivepress.families.whisper.source import WhisperSource
-
-        return WhisperSource(checkpoint, dtype)
-
-    def comparison(self) -> Comparison:
-        from olivepress.families.whisper import source
-
-        return source
 
     def open(self, bundle: Path, provider: str | None, threads: int | None = None, **options: Any) -> Any:
         from olivepress.families.whisper.model import WhisperModel

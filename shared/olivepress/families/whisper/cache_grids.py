@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 import transformers
 
-from olivepress.families.whisper import parts, split
-from olivepress.families.whisper.assemble import FEATURES
-from olivepress.families.whisper.cached_attention import Grid
+from olivepress.families.whisper import split
+from olivepress.families.whisper.assemble import FEATURES, features_input
+from olivepress.families.whisper.split import Grid
 from olivepress.graph import io
 from olivepress.runtime.ranges import open_session
 from olivepress.tasks.speech import audio
@@ -23,7 +23,7 @@ def measure_grids(graph_path: Path) -> list[Grid]:
     model = io.load(graph_path)
     split.keep_encoder(model.graph)
     io.tidy(model)
-    names, shape = [output.name or "" for output in model.graph.outputs[1:]], parts.features(model.graph).shape
+    names, shape = [output.name or "" for output in model.graph.outputs[1:]], features_input(model.graph).shape
     assert shape is not None
     session = open_session(ir.to_proto(model), names, graph_path.parent)
     extractor, bounds = transformers.WhisperFeatureExtractor(feature_size=shape[1]), []

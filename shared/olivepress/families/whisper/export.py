@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,18 +12,18 @@ import torch
 from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import read_json
+from olivepress.basics.files import read_json, write_json
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
-from olivepress.families.whisper import settings as whisper_files
 from olivepress.families.whisper import source as fidelity
 from olivepress.families.whisper import split
-from olivepress.families.whisper.assemble import POSITIONS, assemble
-from olivepress.families.whisper.cached_attention import Grid
-from olivepress.families.whisper.model import WhisperModel
+from olivepress.families.whisper.assemble import FEATURES, HIDDEN, POSITIONS, assemble
+from olivepress.families.whisper.model import WhisperModel, generation_settings
 from olivepress.families.whisper.source import WhisperSource
+from olivepress.families.whisper.split import Grid
 from olivepress.graph import io
+from olivepress.graph.layers import PAST, PRESENT
 from olivepress.runtime import providers
 from olivepress.tasks.speech.samples import HELD_OUT, read_clips
 
@@ -55,7 +56,7 @@ def _write(checkpoint: Path, folder: Path) -> None:
     model = reference.load_model(checkpoint, "auto")
     weights = {name.removeprefix("model."): partial(_widened, weight) for name, weight in model.state_dict().items()}
     io.save(assemble(model.config, weights), folder / io.GRAPH_FILE)
-    whisper_files.write(folder, checkpoint, model.config)
+    write(folder, checkpoint, model.config)
     source = reference.load_tokenizer(checkpoint)
     source.save_pretrained(folder)
     config, end = genai_config.read(folder), source.convert_tokens_to_ids("<|endoftext|>")
@@ -82,3 +83,56 @@ def write_halves(
         paths.append(folder / sections[name]["filename"])
         save(model, paths[-1])
     return paths
+
+
+def write(folder: Path, checkpoint: Path, model: Any) -> None:
+    """`model` is the checkpoint's transformers config."""
+    genai_config.write(folder, _genai_config(model))
+    framing = {"n_fft": 400, "hop_length": 160}
+    steps: dict[str, genai_config.Config] = {
+        "AudioDecoder": {},
+        "STFTNorm": {**framing, "frame_length": 400},
+        "LogMelSpectrum": {**framing, "chunk_size": 30, "n_mel": model.num_mel_bins},
+    }
+    sequence = genai_config.operations(steps)
+    write_json(folder / genai_config.AUDIO_PROCESSOR, {"feature_extraction": {"sequence": sequence}})
+    write_json(folder / genai_config.GENERATION, generation_settings(checkpoint))
+
+
+def _genai_config(model: Any) -> genai_config.Config:
+    def graph(name: str, heads: int, layers: int, inputs: dict[str, str], outputs: dict[str, str]) -> dict[str, Any]:
+        return {
+            "filename": f"{name}.onnx",
+            "session_options": {"provider_options": []},
+            "hidden_size": model.d_model,
+            "head_size": model.d_model // heads,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "num_hidden_layers": layers,
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+
+    def caches(role: str, pattern: str, attention: str) -> dict[str, str]:
+        return {f"{role}_{kind}_names": pattern.format(kind, attention, "%d") for kind in ("key", "value")}
+
+    encoder = graph(
+        "encoder",
+        model.encoder_attention_heads,
+        model.encoder_layers,
+        {"audio_features": FEATURES},
+        {"encoder_hidden_states": HIDDEN, **caches("cross_present", PRESENT, "cross")},
+    )
+    decoder = graph(
+        "decoder",
+        model.decoder_attention_heads,
+        model.decoder_layers,
+        {"input_ids": "input_ids", **caches("past", PAST, "self"), **caches("cross_past", PAST, "cross")},
+        {"logits": "logits", **caches("present", PRESENT, "self")},
+    )
+    ids = {name: getattr(model, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id", "vocab_size")}
+    length = model.max_target_positions
+    return {
+        "model": {"type": "whisper", "context_length": length, **ids, "encoder": encoder, "decoder": decoder},
+        "search": {"max_length": length, "do_sample": False, "num_beams": 1, "past_present_share_buffer": False},
+    }

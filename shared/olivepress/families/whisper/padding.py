@@ -11,8 +11,8 @@ from torch import Tensor
 
 from olivepress.basics.divergence import mean_kl
 from olivepress.basics.progress import say
-from olivepress.families.whisper import parts, thin
-from olivepress.families.whisper.assemble import POSITIONS
+from olivepress.families.whisper import thin
+from olivepress.families.whisper.assemble import POSITIONS, attentions
 from olivepress.families.whisper.source import WhisperSource
 from olivepress.graph import edit
 from olivepress.graph.edit import operand
@@ -74,7 +74,7 @@ def _sum(values: Tensors, a: ir.Value, b: ir.Value) -> Tensor:
 
 def _observe(program: Program, feeds: Tensors) -> tuple[np.ndarray, list[Tensor]]:
     """The attention that each position gets from speech and tokens, and the stream at the end of each layer."""
-    (own, cross), ends = parts.attentions(program.graph), thin.layer_ends(program.graph)
+    (own, cross), ends = attentions(program.graph), thin.layer_ends(program.graph)
     received, streams = torch.zeros(POSITIONS), []
     for node, values in program.walk(feeds):
         if node in ends:

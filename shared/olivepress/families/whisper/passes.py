@@ -29,7 +29,7 @@ class PrepareWhisper(GraphPass):
     def edit(self, graph: ir.Graph, step: Step, options: Options) -> Notes:
         import numpy as np
 
-        from olivepress.families.whisper.parts import stream_entry
+        from olivepress.families.whisper.assemble import stream_entry
         from olivepress.graph import embeddings, rotate
 
         say("Preparing the graph")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from olivepress.basics.samples import Example
-from olivepress.families.whisper.tokens import WhisperTokens
+from olivepress.families.whisper.model import WhisperTokens
 from olivepress.graph.feeds import Feeds
 from olivepress.runtime.encoder_decoder import EncoderDecoder
 from olivepress.search.inputs import Inputs
@@ -52,7 +52,7 @@ class WhisperInputs(Inputs):
     @functools.cached_property
     def writer(self) -> _Writer:
         from olivepress.checks import reference
-        from olivepress.families.whisper.settings import generation_settings
+        from olivepress.families.whisper.model import generation_settings
 
         special = reference.load_tokenizer(self.checkpoint).get_added_vocab()
         longest = min(self.config.get("max_target_positions", 448), self.most_tokens + 4)

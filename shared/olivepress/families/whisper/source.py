@@ -13,9 +13,7 @@ from olivepress.basics.checks import Check
 from olivepress.basics.progress import track
 from olivepress.checks import fidelity, reference
 from olivepress.families.whisper.assemble import FEATURES
-from olivepress.families.whisper.model import WhisperModel
-from olivepress.families.whisper.settings import generation_settings
-from olivepress.families.whisper.tokens import WhisperTokens
+from olivepress.families.whisper.model import WhisperModel, WhisperTokens, generation_settings
 from olivepress.quantize.program import Tensors, best_device
 from olivepress.tasks.speech import audio
 from olivepress.tasks.speech.audio import RATE, Window

@@ -9,8 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from olivepress.families.whisper import parts
-from olivepress.families.whisper.assemble import END, HIDDEN, POSITIONS
+from olivepress.families.whisper.assemble import (
+    END,
+    HIDDEN,
+    POSITIONS,
+    attentions,
+    encoder_nodes,
+    features_input,
+    stream_entry,
+)
 from olivepress.graph import edit
 from olivepress.graph.edit import MICROSOFT, Builder, operand
 
@@ -35,14 +42,14 @@ class Correction:
 
 def layer_ends(graph: ir.Graph) -> list[ir.Node]:
     """The norms that add each encoder layer's MLP to the stream."""
-    return [node for node in parts.encoder_nodes(graph) if node.op_type.startswith("Skip")][1::2]
+    return [node for node in encoder_nodes(graph) if node.op_type.startswith("Skip")][1::2]
 
 
 def thin_padding(graph: ir.Graph, counts: np.ndarray) -> list[Correction]:
     """`counts` says how many positions each one stands for in the padding, 0 to drop it. Offsets start at zero."""
-    (own, cross), ends, entry = parts.attentions(graph), layer_ends(graph), parts.stream_entry(graph)
+    (own, cross), ends, entry = attentions(graph), layer_ends(graph), stream_entry(graph)
     width = edit.shape_of(operand(entry.consumers()[0], 1))[-1]
-    features, build = parts.features(graph), Builder(graph[0], "padding")
+    features, build = features_input(graph), Builder(graph[0], "padding")
     (reader,) = features.consumers()
     dense = _dense_positions(build, features)
     is_dense = build.op("Less", build.integers(range(POSITIONS)), dense)

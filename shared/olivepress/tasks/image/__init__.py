@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from olivepress.basics.errors import UsageError
 from olivepress.basics.samples import Example, read_examples
 from olivepress.interfaces.family import Family
-from olivepress.interfaces.task import Figures, Task, positive
+from olivepress.interfaces.task import Figures, Task, lazy, positive
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from olivepress.checks.proof import Proof
     from olivepress.graph.feeds import Feeds
     from olivepress.tasks.image.model import Scorer
 
@@ -34,6 +33,8 @@ class Image(Task):
     exercised_by = "classifies a picture"
     figure_titles: ClassVar = {"top1_agreement": "Same top class", "images_per_second": "Images a second"}
 
+    proof = lazy("proof:ImageProof")
+
     def read_samples(self, path: Path) -> Sequence[Any]:
         return read_examples(path)
 
@@ -52,11 +53,6 @@ class Image(Task):
 
         pixels = next(value for value in graph.inputs if not value.is_initializer())
         return {str(pixels.name): Preprocessing.of(checkpoint, pixels.shape).read(example.image)[None]}
-
-    def proof(self) -> type[Proof]:
-        from olivepress.tasks.image.proof import ImageProof
-
-        return ImageProof
 
     def run(self, bundle: Path, as_json: bool, **options: Any) -> None:
         from olivepress.tasks.image.api import classify

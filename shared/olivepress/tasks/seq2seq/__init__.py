@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from olivepress.basics.errors import UsageError
 from olivepress.basics.samples import read_examples
-from olivepress.interfaces.task import Figures, Task
+from olivepress.interfaces.task import Figures, Task, lazy
 from olivepress.tasks.text import Text
 
 if TYPE_CHECKING:
-    from olivepress.checks.proof import Proof
     from olivepress.graph.feeds import Feeds
 
 
@@ -22,6 +21,9 @@ class Seq2Seq(Text):
     calibration = Task.calibration
     range_feeds = Task.range_feeds
 
+    proof = lazy("proof:Seq2SeqProof")
+    trace_inputs = lazy("proof:teacher_forced")
+
     def read_samples(self, path: Path) -> Sequence[Any]:
         return read_examples(path)
 
@@ -30,17 +32,7 @@ class Seq2Seq(Text):
 
         return feeds_of_windows(graph, self.trace_inputs(graph.parent, checkpoint, count, samples))
 
-    def trace_inputs(self, bundle: Path, checkpoint: Path, count: int, samples: Path | None) -> Sequence[Feeds]:
-        from olivepress.tasks.seq2seq.source import teacher_forced
-
-        return teacher_forced(checkpoint, count, samples)
-
-    def proof(self) -> type[Proof]:
-        from olivepress.tasks.seq2seq.proof import Seq2SeqProof
-
-        return Seq2SeqProof
-
-    def conversation(self, model: Any, system: str | None, max_new_tokens: int, search: dict[str, Any]) -> Any:
+    def conversation(self, model: Any, system: str | None, max_new_tokens: int, **search: Any) -> Any:
         if system is not None or search.get("do_sample") or "random_seed" in search:
             raise UsageError("This model decodes greedily, and takes no system prompt, temperature or seed.")
         return model.limited_to(max_new_tokens)

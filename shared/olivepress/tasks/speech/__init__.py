@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from olivepress.basics.errors import UsageError
 from olivepress.interfaces.family import Family
-from olivepress.interfaces.task import Calibration, Figures, Task, positive
+from olivepress.interfaces.task import Calibration, Figures, Task, lazy, positive
 
 if TYPE_CHECKING:
     import torch
 
-    from olivepress.checks.proof import Proof
     from olivepress.tasks.speech.calibration import SpeechSource
     from olivepress.tasks.speech.proof import Comparison
 
@@ -45,10 +44,8 @@ class Speech(Task):
     }
     reply_labels = ("said", "heard")
 
-    def read_samples(self, path: Path) -> Sequence[Any]:
-        from olivepress.tasks.speech.samples import read_clips
-
-        return read_clips(path)
+    read_samples = lazy("samples:read_clips")
+    proof = lazy("proof:SpeechProof")
 
     def calibration(self, graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
         from olivepress.tasks.speech.calibration import SpeechCalibration
@@ -63,11 +60,6 @@ class Speech(Task):
         from olivepress.tasks.speech.samples import CALIBRATION
 
         return " ".join(str(clip.text) for clip in self.read_samples(CALIBRATION))
-
-    def proof(self) -> type[Proof]:
-        from olivepress.tasks.speech.proof import SpeechProof
-
-        return SpeechProof
 
     def run(self, bundle: Path, as_json: bool, **options: Any) -> None:
         from olivepress.tasks.speech.api import write_transcripts
@@ -121,9 +113,7 @@ class SpeechFamily(Family):
     """Its source and its bundles are both a Listener. `open` takes the options `context` and `batch_size`."""
 
     task = TASK
+    comparison: Comparison
 
     def load_source(self, checkpoint: Path, dtype: torch.dtype) -> SpeechSource:
-        raise NotImplementedError
-
-    def comparison(self) -> Comparison:
         raise NotImplementedError

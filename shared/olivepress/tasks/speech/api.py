@@ -9,8 +9,7 @@ from olivepress.basics.ownership import write_output
 from olivepress.basics.progress import logged, say
 from olivepress.commands.bundles import found_bundle
 from olivepress.tasks.speech import Speech
-from olivepress.tasks.speech.transcriber import Transcriber
-from olivepress.tasks.speech.transcripts import FORMATS, Transcript, as_timed_text
+from olivepress.tasks.speech.transcriber import FORMATS, Transcriber, Transcript, as_timed_text
 
 
 def transcripts(

@@ -18,8 +18,7 @@ from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
 from olivepress.tasks.speech import SpeechFamily
 from olivepress.tasks.speech.decoding import Listener
 from olivepress.tasks.speech.samples import HELD_OUT, Clip, read_clips
-from olivepress.tasks.speech.transcriber import Transcriber
-from olivepress.tasks.speech.transcripts import Transcript
+from olivepress.tasks.speech.transcriber import Transcriber, Transcript
 
 _CLIPS_COMPARED = 12
 _FLOAT16_TOKENS = 8
@@ -55,7 +54,7 @@ class SpeechProof(Proof):
             self.clips = shortest_first[:2]
         self.languages = [source.tokens.language_code(clip.language) for clip in self.clips]
         spread = slice(None, None, -(-len(self.clips) // _CLIPS_COMPARED))
-        self.recorded = self.family.comparison().record(source, self.clips[spread], self.languages[spread])
+        self.recorded = self.family.comparison.record(source, self.clips[spread], self.languages[spread])
         say("Transcribing with the source model")
         transcriber = Transcriber(source)
         self.source_transcripts = list(transcriber.transcribe([clip.audio for clip in self.clips], self.languages))
@@ -63,11 +62,11 @@ class SpeechProof(Proof):
 
     def check_float16(self, model: Any) -> list[Check]:
         shortest = min(self.recorded, key=lambda recorded: len(recorded.samples))
-        checks, _ = self.family.comparison().compare(model, [shortest], self.max_kl, _FLOAT16_TOKENS)
+        checks, _ = self.family.comparison.compare(model, [shortest], self.max_kl, _FLOAT16_TOKENS)
         return [replace(check, name=f"float16 arithmetic, {check.name}") for check in checks if check.provider]
 
     def compare(self, model: Any) -> Verdict:
-        comparison = self.family.comparison()
+        comparison = self.family.comparison
         checks = [comparison.token_check(self.bundle, model, self.recorded[0])]
         closeness, distance = comparison.compare(model, self.recorded, self.kl_limit)
         checks += closeness

@@ -1,15 +1,16 @@
 """Transcribe files of any length, in batches that span windows and files."""
 
+import html
 import itertools
+import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.tasks.speech import audio
 from olivepress.tasks.speech.decoding import SECONDS_PER_TIMESTAMP, Attempt, Language, Listener, decode
-from olivepress.tasks.speech.transcripts import Segment, Transcript
 
 _BATCHES_AHEAD = 6
 _SHORTEST_HALVED, _SHORTEST_PROGRESS = 4.0, 1.0
@@ -134,3 +135,55 @@ class Transcriber:
         # The model starts a segment with a space in the languages that use spaces.
         text = " ".join("".join(segment.text for segment in segments).split())
         return replace(file.transcript, text=text, language=file.language.code, segments=timed)
+
+
+@dataclass
+class Segment:
+    start: float
+    end: float
+    text: str
+
+
+@dataclass
+class Transcript:
+    audio: str
+    text: str = ""
+    language: str | None = None
+    """None if none was given and no speech was heard."""
+    seconds: float = 0.0
+    segments: list[Segment] = field(default_factory=list)
+    """Phrases with timestamps; without, a clip of up to 30 seconds is one segment."""
+
+
+def _span(segment: Segment, separator: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, milliseconds = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{separator}{milliseconds:03}"
+
+    return f"{clock(segment.start)} --> {clock(segment.end)}"
+
+
+def _line(segment: Segment) -> str:
+    """A blank line would end the cue, and an arrow would start one."""
+    return " ".join(segment.text.replace("-->", "→").split())
+
+
+def as_timed_text(transcript: Transcript) -> str:
+    return "".join(f"[{_span(segment, '.')}] {_line(segment)}\n" for segment in transcript.segments)
+
+
+def as_srt(transcript: Transcript) -> str:
+    return "".join(f"{at}\n{_span(s, ',')}\n{_line(s)}\n\n" for at, s in enumerate(transcript.segments, 1))
+
+
+def as_vtt(transcript: Transcript) -> str:
+    cues = (f"{_span(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n" for segment in transcript.segments)
+    return f"WEBVTT\n\n{''.join(cues)}"
+
+
+FORMATS: dict[str, Callable[[Transcript], str]] = {
+    "text": lambda transcript: f"{transcript.text}\n",
+    "json": lambda transcript: f"{json.dumps(asdict(transcript))}\n",
+    "srt": as_srt,
+    "vtt": as_vtt,
+}

@@ -1,14 +1,9 @@
 """Text in, text out: chat and continuation."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from olivepress.interfaces.task import Calibration, Figures, Task, positive
-
-if TYPE_CHECKING:
-    from olivepress.checks.proof import Proof
-    from olivepress.graph.feeds import Feeds
+from olivepress.interfaces.task import Figures, Task, lazy, positive
 
 
 class Text(Task):
@@ -34,46 +29,14 @@ class Text(Task):
         "decode_tokens_per_second": "New tokens a second",
     }
 
-    def read_samples(self, path: Path) -> Sequence[Any]:
-        from olivepress.tasks.text.samples import read_samples
-
-        return read_samples(path)
-
-    def calibration(self, graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
-        from olivepress.tasks.text.calibration import TextCalibration
-
-        return TextCalibration.for_graph(graph, checkpoint, samples)
-
-    def sample_feeds(self, graph: Path, checkpoint: Path, count: int, samples: Path | None) -> list[Feeds]:
-        from olivepress.tasks.text import feeds
-
-        return feeds.sample_feeds(graph, checkpoint, count, samples)
-
-    def range_feeds(self, graph: Path, checkpoint: Path) -> list[Feeds]:
-        from olivepress.tasks.text import feeds
-
-        return feeds.range_feeds(graph, checkpoint)
-
-    def trace_inputs(self, bundle: Path, checkpoint: Path, count: int, samples: Path | None) -> Sequence[Feeds]:
-        from olivepress.tasks.text import feeds
-
-        return feeds.trace_inputs(checkpoint, count, samples)
-
-    def proof(self) -> type[Proof]:
-        from olivepress.tasks.text.proof import TextProof
-
-        return TextProof
-
-    def conversation(self, model: Any, system: str | None, max_new_tokens: int, search: dict[str, Any]) -> Any:
-        """What `chat` returns. `search` has GenAI's options."""
-        from olivepress.tasks.text.conversation import Conversation
-
-        return Conversation(model, system, max_new_tokens, **search)
-
-    def run(self, bundle: Path, as_json: bool, **options: Any) -> None:
-        from olivepress.tasks.text.api import print_replies
-
-        print_replies(bundle, as_json, **options)
+    read_samples = lazy("samples:read_samples")
+    calibration = lazy("calibration:TextCalibration.for_graph")
+    sample_feeds = lazy("calibration:sample_feeds")
+    range_feeds = lazy("calibration:range_feeds")
+    trace_inputs = lazy("calibration:trace_inputs")
+    proof = lazy("proof:TextProof")
+    conversation = lazy("conversation:Conversation")
+    run = lazy("api:print_replies")
 
     def rates(self, model: Any) -> Sequence[float]:
         return model.token_rates()

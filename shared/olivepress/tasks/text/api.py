@@ -31,7 +31,7 @@ def chat(
     with found_bundle(bundle, provider, recipe) as (folder, family), logged("run"):
         if not isinstance(family.task, Text):
             raise UsageError(f"{bundle} {family.task.purpose}.")
-        return family.task.conversation(family.open(folder, provider, threads), system, max_new_tokens, search)
+        return family.task.conversation(family.open(folder, provider, threads), system, max_new_tokens, **search)
 
 
 def run(bundle: str | Path, prompt: str, images: Sequence[str | Path] = (), **options: Any) -> str:

@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,11 @@ from olivepress.basics.progress import track
 from olivepress.basics.samples import Sample
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
+from olivepress.graph.feeds import Feeds
 from olivepress.quantize.program import Tensors, best_device, fast_dtype
-from olivepress.tasks.text.samples import cut_samples, read_samples
+from olivepress.runtime.ranges import feeds_of_windows
+from olivepress.search.inputs import half_cached
+from olivepress.tasks.text.samples import RANGE_PROMPTS, cut_samples, held_out, read_samples
 
 WINDOW = 512
 _LEAST_CONTEXT = 32
@@ -25,6 +29,8 @@ _CACHE_BYTES = 2e9
 _MOST_PIECES_AT_ONCE = 128
 _TEMPERATURE = 1.0
 _QUESTION = "?"
+_SEARCHED_TOKENS = 32
+_TRACED_TOKENS = 256
 
 
 class TextCalibration:
@@ -112,3 +118,27 @@ def _sample(logits: Tensor, generator: torch.Generator) -> Tensor:
     cumulative = (logits.float() / _TEMPERATURE).softmax(-1).cumsum_(-1)
     draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, draws)[:, 0]
+
+
+def sample_feeds(graph: Path, checkpoint: Path, count: int, samples: Path | None) -> list[Feeds]:
+    text = TextCalibration.for_graph(graph, checkpoint, samples)
+    windows = text.windows(-(-count * _SEARCHED_TOKENS // text.length), seed=0)
+    pieces = [{"input_ids": piece} for window in windows for piece in window["input_ids"].split(_SEARCHED_TOKENS, 1)]
+    return half_cached(graph, feeds_of_windows(graph, pieces[:count]))
+
+
+def range_feeds(graph: Path, checkpoint: Path) -> list[Feeds]:
+    tokenizer = reference.load_tokenizer(checkpoint)
+    prompts = [reference.encode_prompt(tokenizer, prompt) for prompt in RANGE_PROMPTS]
+    prompts += [reference.encode(tokenizer, prompt) for prompt in RANGE_PROMPTS]
+    # Only the last token reaches the end of the graph, so first tokens need a run of their own.
+    prompts += [ids[:1] for ids in prompts]
+    return feeds_of_windows(graph, [{"input_ids": [ids]} for ids in prompts])
+
+
+def trace_inputs(bundle: Path, checkpoint: Path, count: int, samples: Path | None) -> list[Feeds]:
+    tokenizer = reference.load_tokenizer(checkpoint)
+    pieces = cut_samples(read_samples(samples) if samples else held_out()[:1], 4 * _TRACED_TOKENS)
+    chosen = pieces[:: max(1, len(pieces) // count)][:count]
+    encoded = (reference.encode(tokenizer, piece)[:_TRACED_TOKENS] for piece in chosen)
+    return [{"input_ids": np.array([ids])} for ids in encoded if ids]

@@ -15,9 +15,8 @@ from olivepress.basics.progress import track
 from olivepress.basics.samples import Sample
 from olivepress.checks import reference
 from olivepress.checks.fidelity import Distance, distance_of, parity_check
-from olivepress.tasks.text import probes
 from olivepress.tasks.text.model import TextModel
-from olivepress.tasks.text.samples import cut_samples
+from olivepress.tasks.text.samples import cut_samples, held_out
 
 _LONG_PROMPT, _LATE_POSITIONS = 1500, 32
 _WINDOW, _WINDOWS = 256, 8
@@ -47,7 +46,7 @@ def record_logits(
     tokenizer, model = reference.load_tokenizer(checkpoint), reference.load_exact(checkpoint, layers)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", _LONG_PROMPT)
     if samples is None:
-        samples = [s if tokenizer.chat_template else _as_text(s) for s in probes.held_out()]
+        samples = [s if tokenizer.chat_template else _as_text(s) for s in held_out()]
     pieces = cut_samples(samples, 8 * _WINDOW)
     chosen = pieces[:: max(1, len(pieces) // _WINDOWS)][:_WINDOWS]
     texts = [ids for piece in chosen if len(ids := reference.encode(tokenizer, piece)) > 1]

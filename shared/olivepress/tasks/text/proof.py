@@ -1,16 +1,26 @@
 """Prove a text bundle against its source."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 
 from olivepress.basics.checks import Check, Verdict
-from olivepress.basics.progress import say
+from olivepress.basics.errors import OlivepressError
+from olivepress.basics.progress import say, track
 from olivepress.basics.samples import Sample
 from olivepress.checks import fidelity, reference
 from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
-from olivepress.tasks.text import behaviour, logits
+from olivepress.tasks.text import logits
 from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.samples import AWKWARD_TEXTS, BEGINNINGS, CHATS, QUESTIONS
 
 _FLOAT16_TOKENS = 32
+_PHRASE = 4
+REPLY_TOKENS = 48
 
 
 class TextProof(Proof):
@@ -22,7 +32,7 @@ class TextProof(Proof):
         self.tokenizer = reference.load_tokenizer(self.checkpoint)
         self.stops = reference.stop_ids(self.checkpoint, self.tokenizer)
         self.expected = logits.record_logits(self.checkpoint, samples)
-        self.replies = behaviour.source_replies(self.checkpoint, self.tokenizer, self.stops)
+        self.replies = source_replies(self.checkpoint, self.tokenizer, self.stops)
 
     def check_float16(self, model: TextModel) -> list[Check]:
         distance = logits.distance(model, self.expected.early, "Checking float16", _FLOAT16_TOKENS)
@@ -30,18 +40,110 @@ class TextProof(Proof):
 
     def compare(self, model: TextModel) -> Verdict:
         checks = [
-            behaviour.token_check(model, self.tokenizer),
-            behaviour.stop_token_check(model, self.stops, self.tokenizer),
+            token_check(model, self.tokenizer),
+            stop_token_check(model, self.stops, self.tokenizer),
         ]
         early = logits.distance(model, self.expected.early, "Comparing logits")
         late = logits.distance(model, [self.expected.late], "Comparing logits after a long prompt")
         for place, distance in ((" at short positions", early), (f" at position {len(self.expected.late.ids)}", late)):
             checks.append(fidelity.parity_or_kl_check(distance, self.kl_limit, model.provider, place))
         checks += logits.key_checks(model, self.expected)
-        written = behaviour.bundle_replies(model, self.replies)
-        checks.append(behaviour.reply_check(written, self.replies.by_source, self.stops, model.provider))
+        written = bundle_replies(model, self.replies)
+        checks.append(reply_check(written, self.replies.by_source, self.stops, model.provider))
         ours, theirs = (
             self.tokenizer.batch_decode(side[:REPLIES_SHOWN], skip_special_tokens=True)
             for side in (written, self.replies.by_source)
         )
         return Verdict(checks, early.figures() | self.rates(model), shown_replies(self.replies.prompts, ours, theirs))
+
+
+def token_check(model: TextModel, tokenizer: Any) -> Check:
+    texts = [*AWKWARD_TEXTS, *(f"{tokenizer.eos_token}{gap}next" for gap in ("", " ", "\n"))]
+    cases = [(repr(text), model.encode(text), reference.encode(tokenizer, text)) for text in texts]
+    for chat in CHATS if tokenizer.chat_template else ():
+        want = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        try:
+            cases.append(("a rendered chat", model.encode_chat(chat), want))
+        except OlivepressError as error:
+            return Check("token ids", False, str(error))
+    for name, got, want in cases:
+        if got[:2] == [tokenizer.bos_token_id] * 2 != want[:2]:
+            return Check("token ids", False, f"{name} starts with a doubled BOS token ({tokenizer.bos_token})")
+    for name, got, want in cases:
+        if got != want:
+            at = next((i for i, (a, b) in enumerate(zip(got, want, strict=False)) if a != b), min(len(got), len(want)))
+            detail = f"for {name}, GenAI gives {got[at : at + 4]} at token {at} and transformers {want[at : at + 4]}"
+            return Check("token ids", False, detail)
+    caveat = f", provided that apps {' and '.join(model.preparations)}" if model.preparations else ""
+    return Check("token ids", True, f"equal to transformers' on {len(cases)} awkward texts and chats{caveat}")
+
+
+def stop_token_check(model: TextModel, stops: list[int], tokenizer: Any) -> Check:
+    """Force each of the source's stop tokens, and see that GenAI ends there."""
+    for token in stops:
+        generator = model.greedy(8)
+        logits = next(model.logits_from(generator, reference.encode(tokenizer, "Hello")[:4], 3))
+        generator.set_logits(np.where(np.arange(len(logits)) == token, 100, 0).astype(np.float32).reshape(1, 1, -1))
+        generator.generate_next_token()
+        if not generator.is_done():
+            detail = f"generation runs past the source's EOS id {token}; eos_token_id is {model.stop_ids}"
+            return Check("stop tokens", False, detail, model.provider)
+    if ordinary := set(model.stop_ids) - set(stops) - set(tokenizer.added_tokens_decoder):
+        return Check("stop tokens", False, f"EOS id {min(ordinary)} is an ordinary token in the source", model.provider)
+    return Check("stop tokens", True, f"generation ends at EOS id {', '.join(map(str, stops))}", model.provider)
+
+
+@dataclass
+class Replies:
+    prompts: tuple[str, ...]
+    prompt_ids: list[list[int]]
+    by_source: list[list[int]]
+
+
+def source_replies(checkpoint: Path, tokenizer: Any, stops: list[int]) -> Replies:
+    prompts = QUESTIONS if tokenizer.chat_template else BEGINNINGS
+    ids = [reference.encode_prompt(tokenizer, prompt) for prompt in prompts]
+    return Replies(prompts, ids, record_replies(checkpoint, ids, stops))
+
+
+def bundle_replies(model: TextModel, replies: Replies) -> list[list[int]]:
+    return [
+        list(model.continuation(model.greedy(len(ids) + REPLY_TOKENS + 1), ids, REPLY_TOKENS))
+        for ids in track(replies.prompt_ids, "Comparing replies")
+    ]
+
+
+def reply_check(ours: list[list[int]], theirs: list[list[int]], stops: list[int], provider: str) -> Check:
+    """Greedy replies part ways after one different token, so only gross differences count."""
+    stopped = [sum(reply[-1] in stops for reply in replies) for replies in (ours, theirs)]
+    looping = [sum(map(_loops, replies)) for replies in (ours, theirs)]
+    slack = max(3, len(ours) // 3)
+    detail = (
+        f"{stopped[0]} of {len(ours)} replies end within {REPLY_TOKENS} tokens (source: {stopped[1]}), "
+        f"{looping[0]} loop (source: {looping[1]})"
+    )
+    return Check("stopping", stopped[0] >= stopped[1] - slack and looping[0] <= looping[1] + slack, detail, provider)
+
+
+def _loops(reply: list[int]) -> bool:
+    phrases = [tuple(reply[start : start + _PHRASE]) for start in range(len(reply) - _PHRASE + 1)]
+    return len(set(phrases)) < len(phrases) / 2
+
+
+def record_replies(checkpoint: Path, prompts: list[list[int]], stops: list[int]) -> list[list[int]]:
+    """Greedy replies, each with its stop token if it has one."""
+    model = reference.load_model(checkpoint, "auto")
+    longest, pad = max(map(len, prompts)), stops[0]
+    with torch.inference_mode():
+        written = model.generate(
+            input_ids=torch.tensor([[pad] * (longest - len(ids)) + ids for ids in prompts]),
+            attention_mask=torch.tensor([[0] * (longest - len(ids)) + [1] * len(ids) for ids in prompts]),
+            max_new_tokens=REPLY_TOKENS,
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            eos_token_id=stops,
+            pad_token_id=pad,
+        )
+    replies = written[:, longest:].tolist()
+    return [reply[: next((at + 1 for at, token in enumerate(reply) if token in stops), None)] for reply in replies]

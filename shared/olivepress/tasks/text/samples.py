@@ -1,12 +1,59 @@
 """Users' text samples: plain text, or JSON Lines of texts and chats."""
 
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from olivepress.basics.samples import Messages, Sample, fields_of, parse_lines, read_sample_text
 
 _PIECES_IN_A_CHAT = 8
+AWKWARD_TEXTS = (
+    "Hello, world!",
+    "  two spaces in front,\ttab, and\n\n\nblank lines  ",
+    "In 2024 it cost $1,234,567.89 (or 3.14e10).",
+    "日本語と中文、그리고 한국어",
+    "Thumbs up 👍🏽 and a family 👨‍👩‍👧",
+    "naïve café, cafe\u0301, Ångström",
+    "def f(x):\n    return x['a'] != None  # it's fine\r\n",
+)
+CHATS: tuple[Messages, ...] = (
+    [{"role": "user", "content": "Name a fruit."}],
+    [
+        {"role": "user", "content": "Say 你好 👋"},
+        {"role": "assistant", "content": "Done: 42."},
+        {"role": "user", "content": " Again,\nplease."},
+    ],
+)
+QUESTIONS = (
+    "What is the capital of France?",
+    "Why is the sky blue? Answer in one sentence.",
+    "Write a one-line Python function that squares a number.",
+    "What is 12 plus 30?",
+    "Name three colours.",
+    "Say hello in Spanish.",
+    "Which planet do we live on?",
+    "Is a whale a fish?",
+    "What is the opposite of cold?",
+    "How many days are in a week?",
+    "Thank you, that was helpful.",
+    "Correct this sentence: She go to school.",
+    "What do bees make?",
+    "Good morning!",
+    "Who painted the Mona Lisa?",
+    "What is the plural of mouse?",
+    "Which is larger, 7 or 9?",
+    "What language is spoken in Brazil?",
+    "Give me one word that rhymes with cat.",
+    "Goodbye for now.",
+)
+BEGINNINGS = ("The best way to learn a language is", "On the first day of the voyage,", "Scientists have discovered")
+# Not checks, but inputs for finding values too large for float16. First tokens and delimiters cause the largest.
+RANGE_PROMPTS = (
+    "Summary.\n\nThe meeting, held on 3 May 2019, ended early; nobody knew why. (See page 12.)\n",
+    "for (int i = 0; i < n; i++) {\n    total += values[i] * 0.5;\n}\n",
+    "\n. , the of 1 2 3 ... !!! aaaaaaaa 中文 русский 🙂",
+)
 
 
 def read_samples(path: Path) -> list[Sample]:
@@ -50,3 +97,11 @@ def _start_of(chat: Messages, characters: int) -> Messages:
             break
         characters = max(characters, 1)
     return turns
+
+
+def held_out() -> list[Sample]:
+    """Prose, code, fiction with news, and a chat."""
+    text = resources.files(__package__).joinpath("held_out.txt").read_text(encoding="utf-8")
+    *texts, chat = text.strip().split("\n====\n")
+    turns = [line.split(": ", 1) for line in chat.splitlines()]
+    return [*texts, [{"role": role, "content": content} for role, content in turns]]

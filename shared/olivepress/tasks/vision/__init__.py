@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from olivepress.interfaces.family import Family
-from olivepress.interfaces.task import Calibration, Figures, Task
+from olivepress.interfaces.task import Figures, Task, lazy
 from olivepress.tasks.image import IMAGE_FLAG
 from olivepress.tasks.text import Text
 
 if TYPE_CHECKING:
-    from olivepress.checks.proof import Proof
     from olivepress.graph.feeds import Feeds
-    from olivepress.tasks.vision.source import Preparer
+    from olivepress.tasks.vision.calibration import Preparer
 
 
 class Vision(Text):
@@ -21,21 +20,16 @@ class Vision(Text):
     pipeline_tag = "image-text-to-text"
     exercised_by = "writes a reply to text"
 
-    def read_samples(self, path: Path) -> Sequence[Any]:
-        from olivepress.tasks.vision.samples import read_questions
-
-        return read_questions(path)
-
-    def calibration(self, graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
-        from olivepress.tasks.vision.calibration import calibration_for
-
-        return calibration_for(graph, checkpoint, samples)
+    read_samples = lazy("samples:read_questions")
+    calibration = lazy("calibration:calibration_for")
+    proof = lazy("proof:VisionProof")
 
     def sample_feeds(self, graph: Path, checkpoint: Path, count: int, samples: Path | None) -> list[Feeds]:
         from olivepress.runtime.ranges import input_names
 
-        sample_feeds = Text.sample_feeds if "input_ids" in input_names(graph) else Task.sample_feeds
-        return sample_feeds(self, graph, checkpoint, count, samples)
+        if "input_ids" in input_names(graph):
+            return super().sample_feeds(graph, checkpoint, count, samples)
+        return Task.sample_feeds(self, graph, checkpoint, count, samples)
 
     def range_feeds(self, graph: Path, checkpoint: Path) -> list[Feeds]:
         from olivepress.runtime.ranges import feeds_of_windows, input_names
@@ -52,11 +46,6 @@ class Vision(Text):
 
         calibration = ImageCalibration(checkpoint, samples)
         return list(calibration.inputs(min(count, len(calibration.questions)) or 2, seed=0))
-
-    def proof(self) -> type[Proof]:
-        from olivepress.tasks.vision.proof import VisionProof
-
-        return VisionProof
 
     def summary(self, figures: Figures) -> dict[str, str]:
         lines = super().summary(figures)

@@ -2,26 +2,32 @@
 
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
+from PIL import Image
+from torch import Tensor
 
 from olivepress.basics.files import key_of, remembered_digest
 from olivepress.basics.pictures import open_image
 from olivepress.basics.progress import track
 from olivepress.checks import reference
 from olivepress.graph.feeds import EMBEDS_INPUT
+from olivepress.interfaces import registry
 from olivepress.interfaces.task import Calibration
 from olivepress.quantize.program import Tensors, best_device, fast_dtype
 from olivepress.runtime.ranges import input_names
 from olivepress.tasks.text.calibration import TextCalibration
-from olivepress.tasks.vision import pictures, source
+from olivepress.tasks.vision import VisionFamily, pictures
 from olivepress.tasks.vision.samples import read_questions
 
 # In cells of one token. The shapes take turns.
 _SHAPES, _LONGEST_SIDE = ((16, 12), (12, 16), (14, 14)), 20
 _REPLY_TOKENS = 48
+# The real chat template's own system prompt has 500 tokens, which would be most of each probe.
+SHORT_SYSTEM = "Be brief."
 
 
 class ImageCalibration:
@@ -33,8 +39,8 @@ class ImageCalibration:
         self.identity = key_of([(remembered_digest(own.image), own.prompt) for own in self.questions])
 
     @functools.cached_property
-    def preparer(self) -> source.Preparer:
-        return source.preparer_for(self.checkpoint)
+    def preparer(self) -> Preparer:
+        return preparer_for(self.checkpoint)
 
     def inputs(self, count: int, seed: int) -> Iterator[Tensors]:
         preparer = self.preparer
@@ -48,7 +54,7 @@ class ImageCalibration:
                 width, height = (cells * preparer.cell for cells in _SHAPES[at % len(_SHAPES)])
                 image = pictures.picture((seed + at) % pictures.HELD_OUT_SEED, (width, height))
                 prompt = pictures.PROMPTS[at // len(_SHAPES) % len(pictures.PROMPTS)]
-            yield preparer.inputs([image], prompt, source.SHORT_SYSTEM)
+            yield preparer.inputs([image], prompt, SHORT_SYSTEM)
 
     def windows(self, count: int, seed: int) -> list[Tensors]:
         return [{"pixel_values": inputs["pixel_values"]} for inputs in self.inputs(count, seed)]
@@ -73,7 +79,7 @@ class MixedCalibration(ImageCalibration):
         model = reference.load_model(self.checkpoint, fast_dtype(best_device())).to(best_device())
         stops, windows = reference.stop_ids(self.checkpoint, reference.load_tokenizer(self.checkpoint)), []
         for inputs in track(list(self.inputs(count, seed)), "Describing images with the source model"):
-            written = source.reply(model, inputs, _REPLY_TOKENS, stops)
+            written = greedy_reply(model, inputs, _REPLY_TOKENS, stops)
             ids, features = (
                 torch.cat([inputs["input_ids"], torch.tensor([written])], 1),
                 self.preparer.image_features(model, inputs),
@@ -90,3 +96,32 @@ def calibration_for(graph: Path, checkpoint: Path, samples: Path | None) -> Cali
         return ImageCalibration(checkpoint, samples)
     text = TextCalibration.for_graph(graph, checkpoint, None)
     return MixedCalibration(checkpoint, samples, text) if EMBEDS_INPUT in inputs else text
+
+
+class Preparer(Protocol):
+    tokenizer: Any
+    cell: int
+    """The side of the square of pixels that one token stands for."""
+    longest_edge: int
+
+    def inputs(self, images: Sequence[Image.Image], prompt: str, system: str | None = None) -> dict[str, Tensor]:
+        """As transformers' own processor makes them."""
+
+    def image_features(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        """One row for each image token."""
+
+
+def preparer_for(checkpoint: Path) -> Preparer:
+    family = registry.family_of(checkpoint)
+    assert isinstance(family, VisionFamily)
+    return family.preparer(checkpoint)
+
+
+@torch.inference_mode()
+def greedy_reply(model: Any, inputs: dict[str, Tensor], limit: int, stops: list[int]) -> list[int]:
+    """Greedy, with its stop token if it has one."""
+    given = {name: x.to(model.device) for name, x in inputs.items()}
+    settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "pad_token_id": stops[0]}
+    mask = torch.ones_like(given["input_ids"])
+    written = model.generate(**given, attention_mask=mask, max_new_tokens=limit, eos_token_id=stops, **settings)
+    return list(written[0, mask.shape[1] :].tolist())

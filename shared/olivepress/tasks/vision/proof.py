@@ -1,22 +1,37 @@
 """Prove a vision-language bundle against its source: as a text model, and then with images."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnxruntime_genai as og
+import torch
+from PIL import Image
 
 from olivepress.basics.checks import Check, Verdict
+from olivepress.basics.errors import first_line
 from olivepress.basics.pictures import open_image
 from olivepress.basics.progress import say, track
-from olivepress.checks import reference
+from olivepress.checks import fidelity, reference
 from olivepress.checks.proof import shown_replies
+from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.tasks.text.conversation import Conversation
 from olivepress.tasks.text.model import TextModel
 from olivepress.tasks.text.proof import TextProof
-from olivepress.tasks.vision import fidelity, source
+from olivepress.tasks.vision import pictures
+from olivepress.tasks.vision.calibration import SHORT_SYSTEM, Preparer, greedy_reply, preparer_for
 from olivepress.tasks.vision.samples import Question, accuracy
 
 _ANSWER_TOKENS = 32
 _FLOAT16_TOKENS = 2
 _ACCURACY_MARGIN = 0.1
+_PROMPT, _ANSWER = "What is this a picture of?", "It shows a few things of different sizes, side by side, and"
+# Relative errors of the features: float32 rounding, and 8 bits.
+FEATURES_EXACT, _FEATURES_ALIKE = 2e-3, 0.2
+_PIXEL_GAP = 0.02
+_CHANGES_ALIKE = 0.5
 
 
 class VisionProof(TextProof):
@@ -26,10 +41,10 @@ class VisionProof(TextProof):
             open_image(path)
         self.record_text(None)
         say("Showing images to the source model")
-        self.preparer = source.preparer_for(self.checkpoint)
+        self.preparer = preparer_for(self.checkpoint)
         exact = reference.load_exact(self.checkpoint)
-        self.seen = fidelity.record(exact, self.preparer)
-        self.seen_small = fidelity.record(exact, self.preparer, (2, 2))
+        self.seen = record(exact, self.preparer)
+        self.seen_small = record(exact, self.preparer, (2, 2))
         del exact
         self.source_answers = self._ask_source(self.samples) if self.samples else []
 
@@ -38,19 +53,19 @@ class VisionProof(TextProof):
         answers = []
         for question in track(questions, "Asking the source model"):
             inputs = self.preparer.inputs([open_image(question.image)], question.prompt)
-            reply = source.reply(model, inputs, _ANSWER_TOKENS, self.stops)
+            reply = greedy_reply(model, inputs, _ANSWER_TOKENS, self.stops)
             answers.append(self.tokenizer.decode(reply, skip_special_tokens=True))
         return answers
 
     def check_float16(self, model: TextModel) -> list[Check]:
-        with_images = fidelity.compare(model, self.seen_small, self.max_kl, _FLOAT16_TOKENS)[:2]
+        with_images = compare(model, self.seen_small, self.max_kl, _FLOAT16_TOKENS)[:2]
         renamed = [replace(check, name=f"float16 arithmetic, {check.name}") for check in with_images]
         return super().check_float16(model) + renamed
 
     def compare(self, model: TextModel) -> Verdict:
         verdict = super().compare(model)
-        verdict.checks += fidelity.compare(model, self.seen, self.kl_limit)
-        verdict.checks += fidelity.app_checks(model, self.seen[0], self.preparer.cell, self.preparer.longest_edge)
+        verdict.checks += compare(model, self.seen, self.kl_limit)
+        verdict.checks += app_checks(model, self.seen[0], self.preparer.cell, self.preparer.longest_edge)
         if self.samples:
             self._score(verdict, model, self.samples)
         return verdict
@@ -72,3 +87,85 @@ class VisionProof(TextProof):
             # With few questions, one answer alone is more than the margin.
             margin = max(_ACCURACY_MARGIN, 1.5 / count)
             verdict.checks.append(Check("accuracy", share >= source_share - margin, detail, model.provider))
+
+
+@dataclass
+class Seen:
+    """What the source makes of an image, with a fixed answer fed to it."""
+
+    image: Image.Image
+    ids: list[int]
+    first: int
+    pixels: np.ndarray
+    features: np.ndarray
+    logits: np.ndarray
+
+
+@torch.inference_mode()
+def record(model: Any, preparer: Preparer, cells: tuple[int, int] = (9, 7)) -> list[Seen]:
+    """Two images of one size, which also needs no resizing."""
+    seen, size = [], (cells[0] * preparer.cell, cells[1] * preparer.cell)
+    answer = preparer.tokenizer(_ANSWER, add_special_tokens=False).input_ids[:16]
+    for image in (pictures.picture(pictures.HELD_OUT_SEED + kind, size) for kind in (0, 2)):
+        inputs = preparer.inputs([image], _PROMPT, SHORT_SYSTEM)
+        ids = inputs["input_ids"][0].tolist() + answer
+        logits = model(**inputs | {"input_ids": torch.tensor([ids])}, logits_to_keep=len(answer) + 1).logits[0]
+        found = inputs["pixel_values"][0], preparer.image_features(model, inputs), logits
+        seen.append(Seen(image, ids, len(ids) - len(answer) - 1, *(x.float().numpy() for x in found)))
+    return seen
+
+
+def compare(model: TextModel, seen: Sequence[Seen], max_kl: float | None, limit: int | None = None) -> list[Check]:
+    """Without `max_kl`, the bundle must match to within rounding. `limit` is of the tokens for each image."""
+    errors, logits = [], []
+    for own in track(seen, "Comparing what the images give"):
+        generator, pixels = model.greedy(len(own.ids) + 1), [model.images.pixels(own.image)]
+        steps = model.logits_from(generator, own.ids, own.first, pixels)
+        rows = [next(steps)]
+        features = generator.get_input(EMBEDS_INPUT)[0, np.equal(own.ids[: own.first + 1], model.images.token)]
+        errors.append(np.linalg.norm(features - own.features) / np.linalg.norm(own.features))
+        logits.append(np.array(rows + [next(steps) for _ in own.logits[1:limit]]))
+    wanted = [own.logits[:limit] for own in seen]
+    found = fidelity.distance_of(zip(np.concatenate(wanted), np.concatenate(logits), strict=True))
+    error, allowed = np.max(errors), FEATURES_EXACT if max_kl is None else _FEATURES_ALIKE
+    detail = f"within {error:.2%} of PyTorch's (limit {allowed:.1%})"
+    closeness = fidelity.parity_or_kl_check(found, max_kl, model.provider, " with an image")
+    name = "export vision features" if max_kl is None else "vision features"
+    return [
+        Check(name, bool(error <= allowed), detail, model.provider),
+        closeness,
+        _change_check(model, logits, wanted),
+    ]
+
+
+def _change_check(model: TextModel, ours: list[np.ndarray], theirs: list[np.ndarray]) -> Check:
+    """A bundle that ignores its image can still be close to the source, because the text decides so much."""
+    changes = [(a - b) - (a - b).mean(1, keepdims=True) for a, b in (ours, theirs)]
+    alike = float(np.vdot(*changes) / (np.prod(list(map(np.linalg.norm, changes))) + 1e-30))
+    detail = f"another image changes the logits as it does the source's, with correlation {alike:.2f}"
+    return Check("images matter", alike >= _CHANGES_ALIKE, f"{detail} (at least {_CHANGES_ALIKE})", model.provider)
+
+
+def app_checks(model: TextModel, seen: Seen, cell: int, longest_edge: int) -> Iterator[Check]:
+    """What an app gets from GenAI's own image processor."""
+    processor = model.model.create_multimodal_processor()
+
+    def prepared(image: Image.Image) -> og.NamedTensors:
+        image.save(file := io.BytesIO(), "png")
+        return processor(f"{model.images.placeholder}Hello", images=og.Images.open_bytes(file.getvalue()))
+
+    got = prepared(seen.image)["pixel_values"].as_numpy()[0]
+    gap = np.abs(got - seen.pixels).max() if got.shape == seen.pixels.shape else np.inf
+    is_swapped = (
+        gap > _PIXEL_GAP and np.isfinite(gap) and np.corrcoef(got[2].ravel(), seen.pixels[0].ravel())[0, 1] > 0.99
+    )
+    detail = f"GenAI's pixels differ from transformers' by up to {gap:.1e} (limit {_PIXEL_GAP})"
+    yield Check("colours", bool(gap <= _PIXEL_GAP), detail + "; red and blue are swapped" * bool(is_swapped))
+    # GenAI leaves a narrow image taller than transformers ever would.
+    tall = prepared(seen.image.resize((cell, longest_edge + 2 * cell)))
+    try:
+        model.greedy(tall["input_ids"].as_numpy().size + 2).set_inputs(tall)
+    except RuntimeError as error:
+        yield Check("portraits", False, f"a tall image fails: {first_line(error)[:200]}", model.provider)
+    else:
+        yield Check("portraits", True, f"an image taller than {longest_edge} pixels runs", model.provider)
