@@ -50,7 +50,8 @@ class RecipeFolder:
 
     def require_model(self, config: dict[str, Any]) -> None:
         """By a checkpoint's config.json."""
-        wanted, kind = self.recipe.model_types, config.get("model_type")
+        wanted = self.recipe.model_types
+        kind = config.get("model_type")
         if wanted and kind not in wanted:
             with registry.recipe_in_use(None):
                 hint = f"Try {recipe_for(config)}."
@@ -71,7 +72,8 @@ def recipe_paths() -> dict[str, Path]:
 
 
 def load_recipe(name_or_folder: str | Path) -> RecipeFolder:
-    path, known = Path(name_or_folder).expanduser(), recipe_paths()
+    path = Path(name_or_folder).expanduser()
+    known = recipe_paths()
     if not (path / DRIVER).is_file():
         if str(name_or_folder) not in known:
             hint = nearest(str(name_or_folder), known)

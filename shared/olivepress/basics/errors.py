@@ -45,11 +45,11 @@ def validated[T: BaseModel](model: type[T], given: dict[str, Any], where: str = 
     try:
         return model(**given)
     except pydantic.ValidationError as error:
-        problem = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
-        key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ").rstrip(".")
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        key = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if problem["type"] == "extra_forbidden":
-            raise UsageError(
-                f"{where}{': ' if where else ''}unknown key {key!r}. {nearest(key, model.model_fields)}"
-            ) from None
+            prefix = f"{where}: " if where else ""
+            raise UsageError(f"{prefix}unknown key {key!r}. {nearest(key, model.model_fields)}") from None
         place = ("." if ": " in where else ": ").join(filter(None, (where, key)))
         raise UsageError(f"{place}: {message}." if place else f"{message}.") from None

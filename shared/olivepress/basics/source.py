@@ -2,7 +2,6 @@
 
 import difflib
 import glob
-import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from typing import Any
 
 from olivepress.basics.errors import OlivepressError, UsageError, first_line
 from olivepress.basics.files import key_of, read_json, remembered_digest, writing_to
+from olivepress.basics.licences import LICENCE_PATTERNS, is_licence_file
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
 GIVEN_GRAPH = "source.onnx"
@@ -24,11 +24,6 @@ _FILE_SUFFIXES = (".bin", ".ckpt", ".gguf", ".json", ".onnx", ".pt", ".pth", ".s
 # Folders that people keep models in, and no publishers.
 _USUAL_FOLDERS = ("bundles", "checkpoints", "data", "model", "models", "out", "output", "outputs", "runs")
 _ALIKE = 0.8
-_STEMS = ("license", "licence", "notice", "copying", "use_policy")
-_KINDS = ("apache", "apache-2.0", "bsd", "code", "data", "lesser", "mit", "model", "third-party", "weights")
-_ENDINGS = ("", *(separator + kind for separator in "-_." for kind in _KINDS))
-_NAMES = frozenset(map("".join, itertools.product(_STEMS, _ENDINGS, ("", ".md", ".pdf", ".rst", ".txt"))))
-DOWNLOAD_PATTERNS = [f"{spell(stem)}*" for stem in _STEMS for spell in (str.upper, str.title, str.lower)]
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Source:
     def _download(self, patterns: list[str]) -> Path:
         import huggingface_hub as hub
 
-        wanted = [*patterns, "README.md", *DOWNLOAD_PATTERNS]
+        wanted = [*patterns, "README.md", *LICENCE_PATTERNS]
         try:
             with writing_to(Path(hub.constants.HF_HUB_CACHE)):
                 folder = hub.snapshot_download(
@@ -184,11 +179,3 @@ def _was_downloaded(owner: str, name: str) -> bool:
     from huggingface_hub import constants
 
     return any(Path(constants.HF_HUB_CACHE, f"models--{owner}--{name}").glob("snapshots/*"))
-
-
-def is_licence_file(name: str) -> bool:
-    return name.lower() in _NAMES
-
-
-def resembles_licence_file(name: str) -> bool:
-    return name.lower().startswith(_STEMS) and not is_licence_file(name)

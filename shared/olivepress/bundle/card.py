@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from olivepress.basics.files import read_text
-from olivepress.basics.source import is_licence_file
+from olivepress.basics.licences import is_licence_file
 from olivepress.bundle import plain
 from olivepress.bundle.manifest import Manifest
 

@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import copy_plain, read_json, write_json
-from olivepress.basics.source import is_licence_file, refuse_lfs_pointer
+from olivepress.basics.licences import is_licence_file
+from olivepress.basics.source import refuse_lfs_pointer
 from olivepress.bundle import genai_config, plain, tokenizer
 from olivepress.bundle.plain import graph_names
 from olivepress.graph import io

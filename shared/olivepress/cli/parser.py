@@ -18,13 +18,13 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
     def verb(name: str, command: Callable[..., int | None], summary: str, runs: bool = False) -> Callable[..., Any]:
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.set_defaults(command=command)
-        own.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(command=command)
+        subparser.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
         if runs:
-            own.add_argument("--provider", choices=["cpu", "cuda", "webgpu"], help="default: the bundle's, if present")
-            own.add_argument("--recipe", help=_RECIPE)
-        return own.add_argument
+            subparser.add_argument("--provider", choices=["cpu", "cuda", "webgpu"], help="default: the bundle's")
+            subparser.add_argument("--recipe", help=_RECIPE)
+        return subparser.add_argument
 
     samples = {"metavar": "FILE", "help": _SAMPLES}
     max_kl = {"type": positive(float), "metavar": "NATS", "help": "fail above this KL divergence from the source"}

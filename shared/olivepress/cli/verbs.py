@@ -106,59 +106,50 @@ def quantize(as_json: bool, **options: Any) -> None:
 
 
 def search(as_json: bool, **options: Any) -> int:
-    made = olivepress.search(**options)
-    if as_json:
-        _print_json(made)
-    else:
-        runs = {name: made[name] for name in ("fp32", "quantized", "final")}
-        _print_table(
-            [
-                {"model": name, "megabytes": own["megabytes"], "seconds": own["seconds"], **own["metrics"]}
-                for name, own in runs.items()
-            ]
-        )
-        if kl := made.get("held_out_kl"):
-            print("KL from fp32: {quantized:.3g} fully quantized, {final:.3g} final".format(**kl))
-        for name in ("quantized", "fp32"):
-            own = made["confirmation"][f"final_against_{name}"]
-            span = "{:+.3g} to {:+.3g}".format(*own["interval"])
-            print(
-                f"{made['primary_metric']} against {name}: {own['difference']:+.3g} ({span}), which is {own['verdict']}"
-            )
-        for key in [
-            key
-            for key in made
-            if key.endswith("_to_exclude") or (key.endswith(("_in_blocks", "exports")) and made[key])
-        ]:
-            print(f"{key.replace('_', ' ')}: {len(made[key])}", *made[key], sep="\n  ")
-        print(*[f"See {made['report']}"] if "report" in made else [])
-    if made["failure"]:
-        say(f"olivepress: the search failed, because {made['failure']}. The best candidate was kept.")
-    return int(bool(made["failure"]))
+    results = olivepress.search(**options)
+    (_print_json if as_json else _print_search)(results)
+    if results["failure"]:
+        say(f"olivepress: the search failed, because {results['failure']}. The best candidate was kept.")
+    return 1 if results["failure"] else 0
+
+
+def _print_search(results: dict[str, Any]) -> None:
+    rows = []
+    for name in ("fp32", "quantized", "final"):
+        trial = results[name]
+        rows.append({"model": name, "megabytes": trial["megabytes"], "seconds": trial["seconds"], **trial["metrics"]})
+    _print_table(rows)
+    if kl := results.get("held_out_kl"):
+        print("KL from fp32: {quantized:.3g} fully quantized, {final:.3g} final".format(**kl))
+    for name in ("quantized", "fp32"):
+        comparison = results["confirmation"][f"final_against_{name}"]
+        text = "{difference:+.3g} ({interval[0]:+.3g} to {interval[1]:+.3g}), which is {verdict}".format(**comparison)
+        print(f"{results['primary_metric']} against {name}: {text}")
+    for key, names in results.items():
+        if key.endswith("_to_exclude") or (key.endswith(("_in_blocks", "exports")) and names):
+            print(f"{key.replace('_', ' ')}: {len(names)}", *names, sep="\n  ")
+    print(f"See {results['report']}" if "report" in results else "")
 
 
 def parity(as_json: bool, **options: Any) -> int:
-    found = olivepress.parity(**options)
-    if as_json:
-        _print_json(found)
-    else:
-        shown = ("experiment", "wins", "top1_match_rate", "kl", "nan_rate", "latency_ms", "onnx_size_in_MB")
-        _print_table(
-            [
-                {key: row.get(key) for key in shown} | {"ran_on": row.get("ran_on") or row["status"][:40]}
-                for row in found["rows"]
-            ]
-        )
-        if "tensors" in found:
-            over = sum(own["overflows"] for own in found["tensors"])
-            print(f"{over} tensors overflow float16, and {len(found['tensors']) - over} more come near it")
-            print(
-                f"The fewest nodes to keep in fp32: {len(kept := found['fewest_nodes_in_fp32'])}",
-                *kept[:20],
-                sep="\n  ",
-            )
-        print(f"See {found['report']}")
-    return int(all(row["score"] is None for row in found["rows"]))
+    results = olivepress.parity(**options)
+    (_print_json if as_json else _print_parity)(results)
+    return int(all(row["score"] is None for row in results["rows"]))
+
+
+def _print_parity(results: dict[str, Any]) -> None:
+    columns = ("experiment", "wins", "top1_match_rate", "kl", "nan_rate", "latency_ms", "onnx_size_in_MB")
+    rows = [
+        {key: row.get(key) for key in columns} | {"ran_on": row.get("ran_on") or row["status"][:40]}
+        for row in results["rows"]
+    ]
+    _print_table(rows)
+    if "tensors" in results:
+        overflowing = sum(tensor["overflows"] for tensor in results["tensors"])
+        print(f"{overflowing} tensors overflow float16, and {len(results['tensors']) - overflowing} more come near it")
+        kept = results["fewest_nodes_in_fp32"]
+        print(f"The fewest nodes to keep in fp32: {len(kept)}", *kept[:20], sep="\n  ")
+    print(f"See {results['report']}")
 
 
 def trace(as_json: bool, plot: str = "trace.svg", **options: Any) -> None:
@@ -187,11 +178,8 @@ def trace(as_json: bool, plot: str = "trace.svg", **options: Any) -> None:
 
 def new(as_json: bool, **options: Any) -> None:
     folder = olivepress.new(**options)
-    print(
-        json.dumps({"recipe": str(folder)})
-        if as_json
-        else f"{folder} is ready. Build it: olivepress build {folder.name}"
-    )
+    message = f"{folder} is ready. Build it: olivepress build {folder.name}"
+    print(json.dumps({"recipe": str(folder)}) if as_json else message)
 
 
 def publish(as_json: bool, **options: Any) -> None:
@@ -204,16 +192,17 @@ def publish(as_json: bool, **options: Any) -> None:
         *(f"{'also public':>14}  {name}" for name in done["exposed"]),
         sep="\n",
     )
-    access = " (public)" if done["public"] else " (private)" * ("repo" in options)
+    access = " (public)" if done["public"] else " (private)" if "repo" in options else ""
     return print(f"{'Would go' if done['dry_run'] else 'Published'} to {done['target']}{access}")
 
 
 def build_all(as_json: bool, **options: Any) -> int:
     rows = olivepress.build_all(**options)
     columns = ("recipe", "device", "result", "seconds", "megabytes", "kl")
-    _print_json(rows) if as_json else _print_table(
-        [{key: row.get(key) for key in columns} | {"reason": row.get("reason", "")[:70]} for row in rows]
-    )
+    if as_json:
+        _print_json(rows)
+    else:
+        _print_table([{key: row.get(key) for key in columns} | {"reason": row.get("reason", "")[:70]} for row in rows])
     return int(any(row["result"] == "failed" for row in rows))
 
 

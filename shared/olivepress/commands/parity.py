@@ -31,15 +31,17 @@ def parity(
     """Returns the ranked `rows`, the `tensors` near float16's limit, and the `fewest_nodes_in_fp32`."""
     if recipe is not None and model_name_or_path is None:
         model_name_or_path = read_config(load_recipe(recipe).config_path(CPU), CPU).model
-    table_path, target = Path(csv).expanduser(), None if export is None else Path(export).expanduser()
+    table_path = Path(csv).expanduser()
+    target = None if export is None else Path(export).expanduser()
     if skip_test and (export or samples):
         raise UsageError("--skip_test only ranks a table, so --export and --samples would have no effect.")
     if not skip_test and model_name_or_path is None:
         raise UsageError("Name a model with -m, or rank an existing table with --skip_test.")
     if runs < 1 or (test_cases is not None and test_cases < 1) or max_kl <= 0:
         raise UsageError("runs, test_cases and max_kl must be positive.")
+    inputs = [Path(given).resolve() for given in (model_name_or_path, samples) if given]
     for path in filter(None, () if skip_test else (table_path, target)):
-        if path.is_dir() or path.resolve() in [Path(own).resolve() for own in (model_name_or_path, samples) if own]:
+        if path.is_dir() or path.resolve() in inputs:
             raise UsageError(f"{path} is a folder or an input, so it cannot be written to.")
         if path.exists() and not overwrite:
             raise UsageError(f"{path} exists. Replace it with --overwrite, or choose another name.")

@@ -24,7 +24,8 @@ def quantize(
     from olivepress.quantize.any_graph import allow_qdq, rewrite, summary, survey
     from olivepress.quantize.options import GraphOptions
 
-    settings, tree = validated(GraphOptions, options), Tree(Path(input_dir).expanduser())
+    settings = validated(GraphOptions, options)
+    tree = Tree(Path(input_dir).expanduser())
     name = tree.find(None if graph is None else Path(graph))
     if output_dir is None and not dry_run:
         raise UsageError("Give --output-dir, or --dry-run.")
@@ -61,7 +62,7 @@ def _require_replaceable(output: Path, overwrite: bool) -> None:
 def _save(model: Any, path: Path) -> None:
     import onnx_ir as ir
 
-    names = (f"{path.name}{f'.{number}' * bool(number)}.data" for number in itertools.count())
+    names = (f"{path.name}.{number}.data" if number else f"{path.name}.data" for number in itertools.count())
     free = next(name for name in names if not path.with_name(name).exists())
     ir.save(model, path, format="protobuf", external_data=free, size_threshold_bytes=1024)
 

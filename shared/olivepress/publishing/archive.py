@@ -61,7 +61,9 @@ def _zip(files: Files, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file, "w") as zipped:
         for name, content in files.items():
             entry = zipfile.ZipInfo(name)
-            entry.create_system, entry.external_attr, entry.file_size = 3, 0o100644 << 16, size_of(content)
+            entry.create_system = 3  # Unix, so that the permissions count.
+            entry.external_attr = 0o100644 << 16
+            entry.file_size = size_of(content)
             entry.compress_type = zipfile.ZIP_STORED if name.endswith(".data") else zipfile.ZIP_DEFLATED
             with _open(content) as source, zipped.open(entry, "w") as stored:
                 shutil.copyfileobj(source, stored)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from olivepress.basics.errors import CheckFailed, UsageError
 from olivepress.basics.files import cache_root
-from olivepress.basics.source import resembles_licence_file
+from olivepress.basics.licences import resembles_licence_file
 from olivepress.bundle import card, manifest
 from olivepress.bundle.manifest import Manifest
 from olivepress.interfaces.family import Family
@@ -39,11 +39,10 @@ def prepare(bundle: Path, family: Family) -> tuple[Manifest, dict[str, Path | by
 
 
 def _refuse_leaks(bundle: Path, names: list[str]) -> None:
-    folders = {
-        f"{own}{own.anchor[-1]}" for own in (Path.home(), cache_root(), bundle.resolve().parent) if len(own.parts) > 1
-    }
-    spellings = {text.encode() for own in folders for text in (own, json.dumps(own)[1:-1])}
-    pattern = re.compile(b"|".join([_TOKEN, *(rb"(?<![\w./-])" + re.escape(own) for own in spellings)]))
+    private = (Path.home(), cache_root(), bundle.resolve().parent)
+    prefixes = {f"{folder}{folder.anchor[-1]}" for folder in private if len(folder.parts) > 1}
+    spellings = {text.encode() for prefix in prefixes for text in (prefix, json.dumps(prefix)[1:-1])}
+    pattern = re.compile(b"|".join([_TOKEN, *(rb"(?<![\w./-])" + re.escape(spelling) for spelling in spellings)]))
     for name in names:
         if found := pattern.search((bundle / name).read_bytes()):
             kind = "an access token" if found[0].startswith(b"hf_") else f"the local path {found[0].decode()}"

@@ -39,7 +39,8 @@ def swallowed_errors_raised() -> Iterator[None]:
             if record.exc_info and record.exc_info[1]:
                 errors.append(record.exc_info[1])
 
-    logger, collector = logging.getLogger("olive"), Collector()
+    logger = logging.getLogger("olive")
+    collector = Collector()
     logger.addHandler(collector)
     try:
         yield
