@@ -36,34 +36,34 @@ def render(bundle: Path, bundles: Mapping[str, Manifest], family: Family) -> str
     import jinja2
     from huggingface_hub import ModelCardData
 
-    first_folder, made = next(iter(bundles.items()))
+    first_folder, first = next(iter(bundles.items()))
     is_genai = not plain.is_plain(bundle)
     runtime = "onnxruntime-genai" if is_genai else "onnxruntime"
-    licence = {key: value for key, value in made.source.items() if key.startswith("license")}
+    licence = {key: value for key, value in first.source.items() if key.startswith("license")}
     metadata: dict[str, Any] = dict(licence)
-    if not made.source["revision"].startswith("local-"):
-        metadata |= {"base_model": made.source["model"], "base_model_relation": "quantized"}
+    if not first.source["revision"].startswith("local-"):
+        metadata |= {"base_model": first.source["model"], "base_model_relation": "quantized"}
     metadata |= {"pipeline_tag": family.task.pipeline_tag, "tags": ["onnx", "olivepress"]}
-    names = made.files or sorted(path.name for path in bundle.iterdir())
+    names = first.files or sorted(path.name for path in bundle.iterdir())
     titles = {**_FIRST_FIGURES, **family.task.figure_titles, **_LAST_FIGURES}
     runtimes = (runtime, "onnxruntime", f"{runtime}-cuda", "onnxruntime-gpu")
     packages = (package for manifest in bundles.values() for package in manifest.packages.items())
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "pages"), undefined=jinja2.StrictUndefined, keep_trailing_newline=True
-    )
+    rows = [
+        (title, [manifest.figures.get(key, "") for manifest in bundles.values()])
+        for key, title in titles.items()
+        if key in first.figures
+    ]
+    loader = jinja2.PackageLoader(__package__, "pages")
+    pages = jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     pages.filters |= {"text": _text, "code": lambda value: re.sub(r"[^\w.-]", "", value)}
     return pages.get_template("card.md.jinja").render(
         metadata=ModelCardData(library_name=runtime if is_genai else "onnx", **metadata).to_yaml(),
-        model=made.source["model"],
-        revision=made.source["revision"],
+        model=first.source["model"],
+        revision=first.source["revision"],
         licence=licence,
         licence_files=[f"{first_folder}/{name}".lstrip("/") for name in names if is_licence_file(name)],
         bundles=bundles,
-        rows=[
-            (title, [manifest.figures.get(key, "") for manifest in bundles.values()])
-            for key, title in titles.items()
-            if key in made.figures
-        ],
+        rows=rows,
         versions=sorted({f"{name} {version}" for name, version in packages if name in runtimes}),
         is_genai=is_genai,
         has_webgpu=any(manifest.device == "webgpu" for manifest in bundles.values()),

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import copy_plain, read_json, write_json
@@ -13,18 +12,14 @@ from olivepress.basics.licences import is_licence_file
 from olivepress.basics.source import refuse_lfs_pointer
 from olivepress.bundle import genai_config, plain, tokenizer
 from olivepress.bundle.plain import graph_names
-from olivepress.graph import io
+from olivepress.graph import io, tree
 
 FOUNDRY = "inference_model.json"
 
 
 def _weights(bundle: Path, graph_name: str) -> list[ir.TensorProtocol]:
-    path = bundle / graph_name
-    _require_file(path)
-    try:
-        graphs = list(io.load(path).graphs())
-    except DecodeError:
-        raise OlivepressError(f"{path} is damaged or cut short: it is not an ONNX graph.") from None
+    _require_file(bundle / graph_name)
+    graphs = tree.parse(bundle / graph_name).graphs()
     return [value.const_value for graph in graphs for value in graph.initializers.values() if value.const_value]
 
 
@@ -89,26 +84,25 @@ def add_licence(checkpoint: Path, bundle: Path) -> dict[str, str]:
     """Returns what the source's model card says about it."""
     import yaml
 
-    for path in (path for path in checkpoint.iterdir() if path.is_file() and is_licence_file(path.name)):
-        copy_plain(path, bundle / path.name)
+    for path in checkpoint.iterdir():
+        if path.is_file() and is_licence_file(path.name):
+            copy_plain(path, bundle / path.name)
     card = checkpoint / "README.md"
     header = card.is_file() and re.match(r"\s*---\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.S)
     # Only these lines are parsed, so that a fault elsewhere in a card cannot fail a build.
     lines = re.findall(r"^license\w*:.*(?:\n *- .*)*", header[1], re.M) if header else []
-    found = yaml.safe_load("\n".join(lines)) or {}
-    return {key: str(own[0] if isinstance(own, list) else own) for key, own in found.items() if own}
+    licence = yaml.safe_load("\n".join(lines)) or {}
+    return {key: str(value[0] if isinstance(value, list) else value) for key, value in licence.items() if value}
 
 
 def drop_local_paths(bundle: Path) -> None:
     """transformers notes where it read a tokenizer's files."""
+
+    def is_local(key: str, value: object) -> bool:
+        return isinstance(value, str) and "token" not in key.split("_")[-1] and Path(value).is_absolute()
+
     if (path := bundle / tokenizer.CONFIG).exists():
-        settings = read_json(path)
-        local = [
-            key
-            for key, own in settings.items()
-            if isinstance(own, str) and "token" not in key.split("_")[-1] and Path(own).is_absolute()
-        ]
-        write_json(path, {key: own for key, own in settings.items() if key not in local})
+        write_json(path, {key: value for key, value in read_json(path).items() if not is_local(key, value)})
 
 
 def describe_for_foundry(bundle: Path, name: str, device: str, takes_prompts: bool) -> None:
@@ -121,8 +115,7 @@ def describe_for_foundry(bundle: Path, name: str, device: str, takes_prompts: bo
             import transformers
 
             turn = [{"role": "user", "content": prompt}]
-            prompt = transformers.AutoTokenizer.from_pretrained(bundle).apply_chat_template(
-                turn, tokenize=False, add_generation_prompt=True
-            )
+            source_tokenizer = transformers.AutoTokenizer.from_pretrained(bundle)
+            prompt = source_tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
         described["PromptTemplate"] = {"assistant": "{Content}", "prompt": prompt}
     write_json(bundle / FOUNDRY, described)

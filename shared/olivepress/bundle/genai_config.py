@@ -1,7 +1,6 @@
 """Read and patch genai_config.json."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +12,12 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 FILE = "genai_config.json"
-AUDIO_PROCESSOR, GENERATION = "audio_processor_config.json", "generation_config.json"
+GENERATION = "generation_config.json"
+AUDIO_PROCESSOR = "audio_processor_config.json"
 IMAGE_PROCESSOR = "processor_config.json"
 Config = dict[str, Any]
-_LONGEST_DEFAULT, _SHORTEST_DEFAULT = 4096, 1024
+_LONGEST_DEFAULT = 4096
+_SHORTEST_DEFAULT = 1024
 _CACHE_BYTES = 512 * 2**20
 _PLAIN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
@@ -50,22 +51,17 @@ def head_size(folder: Path) -> int:
 
 def operations(steps: dict[str, Config]) -> list[Config]:
     """For an audio or image processor, from each step's attributes."""
-    return [
-        {"operation": {"name": kind, "type": kind} | ({"attrs": own} if own else {})} for kind, own in steps.items()
-    ]
+    described = ({"name": kind, "type": kind} | ({"attrs": attrs} if attrs else {}) for kind, attrs in steps.items())
+    return [{"operation": operation} for operation in described]
 
 
 def graph_sections(config: Config) -> dict[str, Config]:
     return {name: part for name, part in config["model"].items() if isinstance(part, dict) and "filename" in part}
 
 
-def _provider_names(config: Config) -> Iterator[str]:
-    for entry in config["model"]["decoder"].get("session_options", {}).get("provider_options", []):
-        yield from (name.lower() for name in entry)
-
-
 def device_of(config: Config) -> Device:
-    named = set(_provider_names(config))
+    providers = config["model"]["decoder"].get("session_options", {}).get("provider_options", [])
+    named = {name.lower() for provider in providers for name in provider}
     return next((device for device in DEVICES if device.provider in named), CPU)
 
 
@@ -115,7 +111,8 @@ def sync_inputs(section: Config, graph: ir.Graph) -> None:
 
 def set_max_length(config: Config, bytes_per_value: int, wanted: int | None = None) -> None:
     """GenAI allocates the whole cache before the first token, so the default must fit on a phone."""
-    decoder, context = config["model"]["decoder"], config["model"]["context_length"]
+    decoder = config["model"]["decoder"]
+    context = config["model"]["context_length"]
     if wanted is not None and wanted > context:
         raise UsageError(f"max_length {wanted} is more than the model's context of {context} tokens.")
     per_token = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]

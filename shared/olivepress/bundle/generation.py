@@ -23,4 +23,4 @@ def generation_settings(checkpoint: Path, keys: Sequence[str] = _GREEDY_SETTINGS
 
 def task_prefixes(checkpoint: Path) -> dict[str, str]:
     tasks = read_json(checkpoint / "config.json").get("task_specific_params") or {}
-    return {task: own["prefix"] for task, own in tasks.items() if own.get("prefix")}
+    return {task: params["prefix"] for task, params in tasks.items() if params.get("prefix")}

@@ -18,10 +18,8 @@ def is_plain(bundle: Path) -> bool:
 
 def read(bundle: Path) -> dict[str, Any]:
     settings = read_json(bundle / FILE)
-    if settings.get("format_version") != FORMAT_VERSION:
-        raise OlivepressError(
-            f"{bundle / FILE} has format {settings.get('format_version')}. Upgrade olivepress to read it."
-        )
+    if (version := settings.get("format_version")) != FORMAT_VERSION:
+        raise OlivepressError(f"{bundle / FILE} has format {version}. Upgrade olivepress to read it.")
     return settings
 
 
@@ -31,9 +29,9 @@ def write(bundle: Path, settings: dict[str, Any]) -> None:
 
 def device_of(bundle: Path) -> Device:
     """Of any bundle."""
-    return (
-        device_named(read(bundle)["device"]) if is_plain(bundle) else genai_config.device_of(genai_config.read(bundle))
-    )
+    if is_plain(bundle):
+        return device_named(read(bundle)["device"])
+    return genai_config.device_of(genai_config.read(bundle))
 
 
 def graph_names(bundle: Path) -> list[str]:

@@ -8,7 +8,9 @@ from typing import Any
 
 from olivepress.basics.files import read_json, read_text, write_json, write_text
 
-MODEL, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+MODEL = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
 FILES = (MODEL, CONFIG, TEMPLATE)
 
 
@@ -55,21 +57,20 @@ def text_preparations(bundle: Path) -> dict[str, Callable[[str], str]]:
     """What transformers does to text and GenAI does not, by a description for app developers."""
     model = read_json(bundle / MODEL)
     special = "|".join(re.escape(token["content"]) for token in model.get("added_tokens", [])) or "(?!)"
-    found: dict[str, Callable[[str], str]] = {}
+    changes: dict[str, Callable[[str], str]] = {}
     if any(step["type"] == "NFC" for step in _steps(model, "normalizer")):
-        found["normalize text to NFC"] = lambda text: unicodedata.normalize("NFC", text)
+        changes["normalize text to NFC"] = lambda text: unicodedata.normalize("NFC", text)
     if _space_scheme(model) == "first" and not _adds_spaces(model):
-        found["start plain text with a space"] = lambda text: re.sub(f"^(?! |$|{special})", " ", text)
+        changes["start plain text with a space"] = lambda text: re.sub(f"^(?! |$|{special})", " ", text)
     if _space_scheme(model) == "always":
-        found["drop a space at the start and after special tokens"] = lambda text: re.sub(
-            f"(^|{special}) ", r"\1", text
-        )
-    return found
+        leading_space = f"(^|{special}) "
+        changes["drop a space at the start and after special tokens"] = lambda text: re.sub(leading_space, r"\1", text)
+    return changes
 
 
 def _steps(model: dict[str, Any], stage: str) -> list[dict[str, Any]]:
-    own = model.get(stage)
-    return [] if own is None else own.get(f"{stage.replace('_', '')}s", [own])
+    section = model.get(stage)
+    return [] if section is None else section.get(f"{stage.replace('_', '')}s", [section])
 
 
 def _space_scheme(model: dict[str, Any]) -> str | None:

@@ -38,33 +38,33 @@ def teacher_forced(
 
 def distance_of(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> Distance:
     """From the source's logits and the bundle's, a position at a time."""
-    found = []
+    rows = []
     for want, padded in pairs:
         got = padded[: len(want)]
         if len(got) < len(want) or not np.isfinite(got).all():
-            found.append((np.inf, False, np.inf))
-            continue
-        kl = mean_kl(want, got)
-        found.append((kl, want.argmax() == got.argmax(), np.abs(want - got).max() / want.std()))
-    return Distance(*np.array(found, float).T)
+            rows.append((np.inf, False, np.inf))
+        else:
+            rows.append((mean_kl(want, got), want.argmax() == got.argmax(), np.abs(want - got).max() / want.std()))
+    return Distance(*np.array(rows, float).T)
 
 
-def parity_check(name: str, found: Distance, provider: str) -> Check:
-    gap = found.largest_gap.max()
+def parity_check(name: str, distance: Distance, provider: str) -> Check:
+    gap = distance.largest_gap.max()
     detail = f"logits differ from PyTorch's by up to {gap:.1e} of their spread (limit {_PARITY:.0e})"
     return Check(name, bool(gap <= _PARITY), detail, provider)
 
 
-def kl_check(name: str, found: Distance, max_kl: float, provider: str) -> Check:
-    kl = found.kl.mean()
+def kl_check(name: str, distance: Distance, max_kl: float, provider: str) -> Check:
+    kl = distance.kl.mean()
     if not np.isfinite(kl):
         return Check(name, False, "the logits are missing, infinite or NaN; does float16 overflow?", provider)
-    detail = f"KL {kl:.4f} (limit {max_kl:g}), same top token {found.same_top.mean():.0%}, over {len(found.kl)} tokens"
+    same_top = distance.same_top.mean()
+    detail = f"KL {kl:.4f} (limit {max_kl:g}), same top token {same_top:.0%}, over {len(distance.kl)} tokens"
     return Check(name, bool(kl <= max_kl), detail, provider)
 
 
-def parity_or_kl_check(found: Distance, max_kl: float | None, provider: str, place: str = "") -> Check:
+def parity_or_kl_check(distance: Distance, max_kl: float | None, provider: str, place: str = "") -> Check:
     """Without `max_kl`, the bundle must match to within rounding."""
     if max_kl is None:
-        return parity_check(f"export parity{place}", found, provider)
-    return kl_check(f"fidelity{place}", found, max_kl, provider)
+        return parity_check(f"export parity{place}", distance, provider)
+    return kl_check(f"fidelity{place}", distance, max_kl, provider)

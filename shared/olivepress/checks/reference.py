@@ -74,12 +74,10 @@ def logits_at(model: Any, ids: Sequence[int], positions: Sequence[int]) -> np.nd
 
 def stop_ids(checkpoint: Path, tokenizer: Any) -> list[int]:
     """What transformers stops at, and the tokenizer's own end token, which closes a chat turn."""
-    has_settings = (checkpoint / "generation_config.json").exists()
-    settings = (
-        transformers.GenerationConfig.from_pretrained(checkpoint)
-        if has_settings
-        else transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).get_text_config()
-    )
+    if (checkpoint / "generation_config.json").exists():
+        settings = transformers.GenerationConfig.from_pretrained(checkpoint)
+    else:
+        settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).get_text_config()
     listed = getattr(settings, "eos_token_id", None)
     ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
     return [token for token in dict.fromkeys(ids) if token is not None]

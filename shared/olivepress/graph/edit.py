@@ -1,5 +1,6 @@
 """The few primitives that every graph edit is written with."""
 
+import itertools
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ def label(node: ir.Node) -> str:
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    return [own.as_graph() for own in node.attributes.values() if own.type == ir.AttributeType.GRAPH]
+    return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
 
 
 def with_inner_nodes(node: ir.Node) -> list[ir.Node]:
@@ -31,7 +32,7 @@ def with_inner_nodes(node: ir.Node) -> list[ir.Node]:
 
 
 def reads(node: ir.Node) -> set[ir.Value]:
-    return {value for own in with_inner_nodes(node) for value in own.inputs if value is not None}
+    return {value for reader in with_inner_nodes(node) for value in reader.inputs if value is not None}
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -100,7 +101,8 @@ def is_linear(node: ir.Node) -> bool:
 
 def weight_of(product: ir.Node) -> tuple[ir.Value, bool]:
     """A MatMul's or Gemm's second input, from before a Transpose of it, and whether that is [outputs, inputs]."""
-    value, is_transposed = operand(product, 1), bool(attributes(product).get("transB"))
+    value = operand(product, 1)
+    is_transposed = bool(attributes(product).get("transB"))
     before = value.producer()
     if before is not None and before.op_type == "Transpose" and is_constant(before.inputs[0]):
         return operand(before, 0), is_transposed ^ (list(attributes(before).get("perm", [])) != [0, 1])
@@ -113,8 +115,8 @@ def bias_after(linear: ir.Node) -> ir.Value | None:
     if add is None or add.op_type != "Add":
         return None
     bias = operand(add, 1)
-    own = bias.is_initializer() and sole_consumer(bias) and shape_of(bias) == shape_of(operand(linear, 1))[1:]
-    return bias if own else None
+    is_bias = bias.is_initializer() and sole_consumer(bias) and shape_of(bias) == shape_of(operand(linear, 1))[1:]
+    return bias if is_bias else None
 
 
 def deferred(compute: Callable[[], np.ndarray], shape: Sequence[int]) -> ir.TensorProtocol:
@@ -142,14 +144,15 @@ class Builder:
     def __init__(self, anchor: ir.Node, prefix: str | None = None, home: ir.Graph | None = None) -> None:
         assert anchor.graph is not None
         self.graph = anchor.graph
-        self.anchor, self.home = anchor, self.graph if home is None else home
+        self.anchor = anchor
+        self.home = self.graph if home is None else home
         self.prefix = prefix or anchor.name or anchor.op_type
 
     def constant(self, data: np.ndarray | ir.TensorProtocol, name: str | None = None) -> ir.Value:
-        wanted = name or f"{self.prefix}.constant"
-        name, suffix = wanted, 1
+        name = wanted = name or f"{self.prefix}.constant"
+        suffixes = itertools.count(1)
         while name in self.home.initializers:
-            name, suffix = f"{wanted}_{suffix}", suffix + 1
+            name = f"{wanted}_{next(suffixes)}"
         tensor = ir.Tensor(np.asarray(data, order="C")) if isinstance(data, np.ndarray) else data
         tensor.name = name
         value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
@@ -158,6 +161,9 @@ class Builder:
 
     def integers(self, values: int | Sequence[Any]) -> ir.Value:
         return self.constant(np.array(values, np.int64))
+
+    def scalar(self, number: float, dtype: type = np.float32) -> ir.Value:
+        return self.constant(np.array(number, dtype))
 
     def node(self, op_type: str, *inputs: ir.Value | None, domain: str = "", outputs: int = 1, **attrs: Any) -> ir.Node:
         node = ir.node(op_type, inputs, attrs, domain=domain, num_outputs=outputs, name=f"{self.prefix}/{op_type}")
@@ -169,11 +175,11 @@ class Builder:
         return node
 
     def copy(self, node: ir.Node) -> ir.Node:
-        made = self.node(node.op_type, *node.inputs, domain=node.domain, outputs=len(node.outputs))
-        made.attributes.update(node.attributes)
-        for old, new in zip(node.outputs, made.outputs, strict=True):
+        copy = self.node(node.op_type, *node.inputs, domain=node.domain, outputs=len(node.outputs))
+        copy.attributes.update(node.attributes)
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.name = old.name and new.name
-        return made
+        return copy
 
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attrs: Any) -> ir.Value:
         return self.node(op_type, *inputs, domain=domain, outputs=1, **attrs).outputs[0]
@@ -205,6 +211,6 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
     if node is not None and node.op_type == "Relu":
         return 0, np.inf
     if node is not None and node.op_type == "Clip" and len(node.inputs) == 3 and all(map(is_constant, node.inputs[1:])):
-        low, high = (float(read(operand(node, at)).item()) for at in (1, 2))
+        low, high = (float(read(operand(node, index)).item()) for index in (1, 2))
         return (low, high) if low == 0 else None
     return None

@@ -10,7 +10,8 @@ from olivepress.graph.edit import Builder, operand
 from olivepress.graph.orthogonal import random_orthogonal
 
 # The names of the two small matrices around a whitened table.
-RESTORE, PROJECT = "embedding.restore", "head.project"
+RESTORE = "embedding.restore"
+PROJECT = "head.project"
 # The matrix that takes the features of images or audio into a rotated stream.
 IMAGE_ENTRY = "image.entry"
 _ROWS_AT_ONCE = 8192
@@ -85,7 +86,8 @@ def whiten_tied_table(graph: ir.Graph, rng: np.random.Generator) -> None:
         return build.op("Add", restored, build.constant(mean, "embedding.mean"))
 
     edit.append(tied.lookup, restore_embedding)
-    build, hidden = Builder(tied.head), operand(tied.head, 0)
+    build = Builder(tied.head)
+    hidden = operand(tied.head, 0)
     projected = build.op("MatMul", hidden, build.constant(restore.T, PROJECT))
     # Softmax ignores this offset, but repetition penalties and soft caps do not.
     offset = build.op("MatMul", hidden, build.constant(mean[:, None], "head.offset"))

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from olivepress.graph import edit
 from olivepress.graph.edit import Builder, label
 
-HALF, FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
+HALF = ir.DataType.FLOAT16
+FULL = ir.DataType.FLOAT
 LARGEST = float(np.finfo(np.float16).max)
 # Other inputs can drive a value higher than the scan saw.
 SAFE_MAGNITUDE = LARGEST / 4
@@ -33,15 +34,13 @@ def convertible(graph: ir.Graph, floats: Container[str]) -> list[ir.Node]:
     varying = edit.varying_values(graph)
 
     def can_convert(node: ir.Node) -> bool:
-        given = [at for at, value in enumerate(node.inputs) if value is not None and value.name in floats]
-        if (
-            node.op_type in (*_SELF_TYPED, "Range")
-            or edit.subgraphs_of(node)
-            or (given and not takes_half(node, given[0]))
-        ):
+        if node.op_type in (*_SELF_TYPED, "Range") or edit.subgraphs_of(node):
+            return False
+        float_inputs = [index for index, value in enumerate(node.inputs) if value is not None and value.name in floats]
+        if float_inputs and not takes_half(node, float_inputs[0]):
             return False
         is_weight = node.op_type == "Transpose" and edit.is_constant(node.inputs[0])
-        has_floats = bool(given) or (node.op_type == "Cast" and node.outputs[0].name in floats)
+        has_floats = bool(float_inputs) or (node.op_type == "Cast" and node.outputs[0].name in floats)
         return has_floats and (is_weight or bool(varying.intersection(node.inputs)))
 
     return list(filter(can_convert, graph))
@@ -62,9 +61,9 @@ def convert_to_float16(
     """Inputs become float16, and outputs take their node's type. Those named in `full_ends` stay float32."""
     halved = {node for node in convertible(graph, floats) if label(node) not in kept}
     types: dict[ir.Value, ir.DataType] = {}
-    for given in graph.inputs:
-        if given.dtype == FULL and given.name not in full_ends and not given.is_initializer():
-            given.dtype = types[given] = HALF
+    for graph_input in graph.inputs:
+        if graph_input.dtype == FULL and graph_input.name not in full_ends and not graph_input.is_initializer():
+            graph_input.dtype = types[graph_input] = HALF
     converted: dict[ir.Value, ir.Value] = {}
     for node in list(graph):
         for user in edit.with_inner_nodes(node):
@@ -83,9 +82,11 @@ def convert_to_float16(
 
 
 def cast_output(graph: ir.Graph, output: ir.Value, dtype: ir.DataType) -> None:
-    graph.append(cast := ir.node("Cast", [output], {"to": dtype}))
+    cast = ir.node("Cast", [output], {"to": dtype})
+    graph.append(cast)
     graph.outputs[graph.outputs.index(output)] = new = cast.outputs[0]
-    new.name, new.dtype, new.shape, output.name = output.name, dtype, output.shape, edit.fresh_name()
+    new.name, new.dtype, new.shape = output.name, dtype, output.shape
+    output.name = edit.fresh_name()
 
 
 def as_type(build: Builder, value: ir.Value, wanted: ir.DataType) -> ir.Value:
@@ -123,10 +124,11 @@ def rounded(build: Builder, value: ir.Value) -> ir.Value:
 def emulate(graph: ir.Graph, types: Mapping[str, ir.DataType]) -> None:
     """Make a float16 graph compute in float32, and round. Its inputs and outputs keep their types."""
     halves = {name for name, dtype in types.items() if dtype == HALF}
-    # Control flow keeps its types, and so do the nodes that an attribute gives a type.
-    retypable = [n for n in graph if not edit.subgraphs_of(n) and n.op_type not in ("Constant", "ConstantOfShape")]
     widened: dict[ir.Value, ir.Value] = {}
-    for node in retypable:
+    for node in list(graph):
+        # Control flow keeps its types, and so do the nodes that an attribute gives a type.
+        if edit.subgraphs_of(node) or node.op_type in ("Constant", "ConstantOfShape"):
+            continue
         build = Builder(node)
         for index, value in enumerate(node.inputs):
             if value is not None and value.name in halves:
@@ -135,15 +137,17 @@ def emulate(graph: ir.Graph, types: Mapping[str, ir.DataType]) -> None:
                     widened[value] = constant or build.op("Cast", value, to=FULL)
                 node.replace_input_with(index, widened[value])
         for output in (output for output in node.outputs if output.name in halves):
-            users, is_output = list(output.uses()), output.is_graph_output()
+            uses = list(output.uses())
             if node.op_type == "Cast":
                 node.attributes["to"] = ir.AttrInt64("to", FULL)
-            if is_output:
+            if output.is_graph_output():
                 cast_output(graph, output, HALF)
-            graph.insert_after(node, cast := ir.node("Cast", [output], {"to": HALF}))
-            output.dtype, cast.outputs[0].name = FULL, edit.fresh_name()
+            cast = ir.node("Cast", [output], {"to": HALF})
+            graph.insert_after(node, cast)
+            output.dtype = FULL
+            cast.outputs[0].name = edit.fresh_name()
             halves.add(cast.outputs[0].name)
-            for user, index in users:
+            for user, index in uses:
                 user.replace_input_with(index, cast.outputs[0])
 
 
@@ -159,8 +163,8 @@ class EmulatedFloat16:
         return label(node) in self.nodes
 
     def weight(self, node: ir.Node) -> ir.Value | None:
-        weights = [v for v in node.inputs if v is not None and v.name in self.floats and edit.is_constant(v)]
-        return next((value for value in weights if len(edit.shape_of(value)) > 1), None)
+        floats = [value for value in node.inputs if value is not None and value.name in self.floats]
+        return next((value for value in floats if edit.is_constant(value) and len(edit.shape_of(value)) > 1), None)
 
     def saved_bytes(self, weight: ir.Value) -> int:
         return 2 * edit.tensor_of(weight).size

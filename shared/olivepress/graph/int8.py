@@ -14,7 +14,8 @@ _SMALLEST_SCALE = 1e-30
 _FLOAT = ir.DataType.FLOAT
 # A smaller table holds something like position biases, whose bytes do not matter.
 _SMALLEST_TABLE = 4096
-_MIDDLE, _BLOCK = 128, 32
+_MIDDLE = 128
+_BLOCK = 32
 
 
 def channel_scales(rows: np.ndarray, per_channel: bool, guard_pairs: bool) -> np.ndarray:
@@ -47,98 +48,105 @@ def bound_pairs(codes: np.ndarray) -> np.ndarray:
     return codes
 
 
+class _Int8:
+    """Both schemes take the same weights."""
+
+    def weight(self, node: ir.Node) -> ir.Value | None:
+        if node.domain or node.op_type not in ("MatMul", "Gemm", "Gather"):
+            return None
+        weight, _ = _weight_and_axis(node)
+        if not edit.is_constant(weight) or weight.is_graph_input():
+            return None
+        tensor = edit.tensor_of(weight)
+        is_large = tensor.size >= (_SMALLEST_TABLE if node.op_type == "Gather" else 1)
+        return weight if tensor.dtype == _FLOAT and len(tensor.shape) == 2 and is_large else None
+
+
 @dataclass
-class DynamicInt8:
+class DynamicInt8(_Int8):
     signed: bool = False
     per_channel: bool = True
     _rounded: dict[tuple[ir.TensorProtocol, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     _stored: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = field(default_factory=dict)
 
-    def weight(self, node: ir.Node) -> ir.Value | None:
-        found = _weight_and_axis(node)
-        return found and found[0]
-
     def applies_to(self, node: ir.Node) -> bool:
-        return _weight_and_axis(node) is not None
+        return self.weight(node) is not None
 
     def saved_bytes(self, weight: ir.Value) -> int:
         return 3 * edit.tensor_of(weight).size
 
     def lowered(self, build: Builder, node: ir.Node) -> list[ir.Value]:
-        found = _weight_and_axis(node)
-        assert found is not None
-        (codes, scales), axis = self._store(build, *found), found[1]
+        weight, axis = _weight_and_axis(node)
+        codes, scales = self._store(build, weight, axis)
         if node.op_type == "Gather":
             ids = operand(node, 1)
-            rows, own = (
-                build.op("Cast", build.op("Gather", codes, ids, axis=axis), to=_FLOAT),
-                build.op("Gather", scales, ids),
-            )
-            rows = rows if self.signed else build.op("Sub", rows, build.constant(np.array(_MIDDLE, np.float32)))
+            rows = build.op("Cast", build.op("Gather", codes, ids, axis=axis), to=_FLOAT)
+            row_scales = build.op("Gather", scales, ids)
+            if not self.signed:
+                rows = build.op("Sub", rows, build.scalar(_MIDDLE))
             if axis == 0:
-                own = build.op("Gather", build.op("Reshape", scales, build.integers([-1, 1])), ids)
-            return [build.op("Mul", rows, own)]
-        small, step, zero = build.node("DynamicQuantizeLinear", _left(build, node), outputs=3).outputs
-        middle = build.constant(np.array(0, np.int8) if self.signed else np.array(_MIDDLE, np.uint8))
-        sums = build.op("MatMulInteger", small, codes if axis else build.op("Transpose", codes), zero, middle)
+                row_scales = build.op("Gather", build.op("Reshape", scales, build.integers([-1, 1])), ids)
+            return [build.op("Mul", rows, row_scales)]
+        input_codes, step, zero = build.node("DynamicQuantizeLinear", _left(build, node), outputs=3).outputs
+        middle = build.scalar(0, np.int8) if self.signed else build.scalar(_MIDDLE, np.uint8)
+        sums = build.op("MatMulInteger", input_codes, codes if axis else build.op("Transpose", codes), zero, middle)
         return [_finish(build, node, build.op("Mul", build.op("Cast", sums, to=_FLOAT), build.op("Mul", step, scales)))]
 
     def _store(self, build: Builder, weight: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:
         """A weight is rounded once, however many nodes and copies of its graph use it."""
-        if (key := (edit.tensor_of(weight), axis)) not in self._rounded:
+        key = edit.tensor_of(weight), axis
+        if key not in self._rounded:
             data = edit.read(weight)
             codes, scales = round_channels(data.T if axis else data, self.per_channel, guard_pairs=self.signed)
             codes = codes if self.signed else codes.view(np.uint8) ^ np.uint8(_MIDDLE)
             self._rounded[key] = np.ascontiguousarray(codes.T if axis else codes), scales
         if (weight, axis) not in self._stored:
-            codes, scales = self._rounded[key]
-            pair = build.constant(codes, f"{weight.name}.codes"), build.constant(scales, f"{weight.name}.scales")
-            self._stored[weight, axis] = pair
+            self._stored[weight, axis] = _constants(build, weight, *self._rounded[key])
         return self._stored[weight, axis]
 
 
 @dataclass
-class BlockInt8:
+class BlockInt8(_Int8):
     """The same bytes, nearly, but weights and inputs have a scale for each 32 channels, so an outlier harms few."""
 
     _stored: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = field(default_factory=dict)
 
-    def weight(self, node: ir.Node) -> ir.Value | None:
-        return DynamicInt8().weight(node)
-
     def applies_to(self, node: ir.Node) -> bool:
-        found = _weight_and_axis(node)
-        return found is not None and edit.shape_of(found[0])[1 - found[1]] % _BLOCK == 0
+        if self.weight(node) is None:
+            return False
+        weight, axis = _weight_and_axis(node)
+        return edit.shape_of(weight)[1 - axis] % _BLOCK == 0
 
     def saved_bytes(self, weight: ir.Value) -> int:
-        return (size := edit.tensor_of(weight).size) * 3 - 4 * size // _BLOCK
+        size = edit.tensor_of(weight).size
+        return 3 * size - 4 * size // _BLOCK
 
     def lowered(self, build: Builder, node: ir.Node) -> list[ir.Value]:
-        found = _weight_and_axis(node)
-        assert found is not None
-        (weight, axis), shape = found, edit.shape_of(found[0])
-        if found not in self._stored:
+        weight, axis = _weight_and_axis(node)
+        height, width = edit.shape_of(weight)[axis], edit.shape_of(weight)[1 - axis]
+        if (weight, axis) not in self._stored:
             blocks = (edit.read(weight).T if axis else edit.read(weight)).reshape(-1, _BLOCK)
             signed, steps = round_channels(blocks, per_channel=True, guard_pairs=False)
-            data = (signed.view(np.uint8) ^ np.uint8(_MIDDLE)).reshape(shape[axis], -1, _BLOCK)
-            self._stored[found] = (
-                build.constant(data, f"{weight.name}.codes"),
-                build.constant(steps.reshape(len(data), -1), f"{weight.name}.scales"),
-            )
-        (codes, scales), width = self._stored[found], shape[1 - axis]
+            unsigned = (signed.view(np.uint8) ^ np.uint8(_MIDDLE)).reshape(height, -1, _BLOCK)
+            self._stored[weight, axis] = _constants(build, weight, unsigned, steps.reshape(height, -1))
+        codes, scales = self._stored[weight, axis]
         if node.op_type != "Gather":
-            product = matmul_nbits(build, _left(build, node), [codes, scales], (width, shape[axis]), 8, _BLOCK)
+            product = matmul_nbits(build, _left(build, node), [codes, scales], (width, height), 8, _BLOCK)
             return [_finish(build, node, product)]
-        ids, places = build.op("Reshape", operand(node, 1), build.integers([-1])), build.op("Shape", operand(node, 1))
-        rows = build.op(
-            "Sub",
-            build.op("Cast", build.op("Gather", codes, ids), to=_FLOAT),
-            build.constant(np.array(_MIDDLE, np.float32)),
-        )
+        ids = build.op("Reshape", operand(node, 1), build.integers([-1]))
+        ids_shape = build.op("Shape", operand(node, 1))
+        rows = build.op("Sub", build.op("Cast", build.op("Gather", codes, ids), to=_FLOAT), build.scalar(_MIDDLE))
         rows = build.op("Mul", rows, build.op("Reshape", build.op("Gather", scales, ids), build.integers([0, -1, 1])))
-        rows, sizes = build.op("Reshape", rows, build.integers([0, -1])), [places, build.integers([width])]
-        rows, sizes = (build.op("Transpose", rows), sizes[::-1]) if axis else (rows, sizes)
+        rows = build.op("Reshape", rows, build.integers([0, -1]))
+        sizes = [ids_shape, build.integers([width])]
+        if axis:
+            rows = build.op("Transpose", rows)
+            sizes.reverse()
         return [build.op("Reshape", rows, build.op("Concat", *sizes, axis=0))]
+
+
+def _constants(build: Builder, weight: ir.Value, codes: np.ndarray, scales: np.ndarray) -> tuple[ir.Value, ir.Value]:
+    return build.constant(codes, f"{weight.name}.codes"), build.constant(scales, f"{weight.name}.scales")
 
 
 def _left(build: Builder, product: ir.Node) -> ir.Value:
@@ -147,26 +155,19 @@ def _left(build: Builder, product: ir.Node) -> ir.Value:
 
 def _finish(build: Builder, product: ir.Node, y: ir.Value) -> ir.Value:
     """With a Gemm's factors and bias."""
-    attrs, bias = edit.attributes(product), edit.optional_operand(product, 2)
+    attrs = edit.attributes(product)
+    bias = edit.optional_operand(product, 2)
     y = _times(build, y, attrs.get("alpha", 1))
     return y if bias is None else build.op("Add", y, _times(build, bias, attrs.get("beta", 1)))
 
 
 def _times(build: Builder, x: ir.Value, factor: float) -> ir.Value:
-    return x if factor == 1 else build.op("Mul", x, build.constant(np.array(factor, np.float32)))
+    return x if factor == 1 else build.op("Mul", x, build.scalar(factor))
 
 
-def _weight_and_axis(node: ir.Node) -> tuple[ir.Value, int] | None:
+def _weight_and_axis(node: ir.Node) -> tuple[ir.Value, int]:
     """The axis is that of the outputs or the table's entries, which have a scale each."""
-    if node.domain or node.op_type not in ("MatMul", "Gemm", "Gather"):
-        return None
     if node.op_type == "Gather":
-        weight, axis = operand(node, 0), edit.attributes(node).get("axis", 0) % 2
-    else:
-        weight, is_transposed = edit.weight_of(node)
-        axis = int(not is_transposed)
-    if not edit.is_constant(weight) or weight.is_graph_input():
-        return None
-    tensor = edit.tensor_of(weight)
-    is_large = tensor.size >= (_SMALLEST_TABLE if node.op_type == "Gather" else 1)
-    return (weight, axis) if tensor.dtype == _FLOAT and len(tensor.shape) == 2 and is_large else None
+        return operand(node, 0), edit.attributes(node).get("axis", 0) % 2
+    weight, is_transposed = edit.weight_of(node)
+    return weight, int(not is_transposed)

@@ -50,15 +50,20 @@ def remove_unused(model: ir.Model, inputs_too: bool = False) -> None:
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedFunctionsPass()(model)
     for node in model.graph.all_nodes():
-        for statistic in node.outputs[1:3] if node.op_type.startswith("Skip") else ():
-            if not (statistic.uses() or statistic.is_graph_output()):
-                statistic.name = ""
+        if node.op_type.startswith("Skip"):
+            for statistic in node.outputs[1:3]:
+                if not _is_used(statistic):
+                    statistic.name = ""
     for graph in model.graphs():
         for name, value in list(graph.initializers.items()):
-            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            if not (_is_used(value) or value.is_graph_input()):
                 del graph.initializers[name]
     if inputs_too:
-        model.graph.inputs[:] = [v for v in model.graph.inputs if v.uses() or v.is_graph_output() or v.is_initializer()]
+        model.graph.inputs[:] = [value for value in model.graph.inputs if _is_used(value) or value.is_initializer()]
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def name_new_values(nodes: list[ir.Node]) -> None:
@@ -115,6 +120,6 @@ def save_as_it_is(model: ir.Model, path: Path, in_one_file: bool = False) -> Non
 
 
 def constant_bytes(graph: ir.Graph) -> int:
-    stored = [value for own in (graph, *graph.subgraphs()) for value in own.initializers.values()]
+    stored = [value for scope in (graph, *graph.subgraphs()) for value in scope.initializers.values()]
     inline = [node.outputs[0] for node in graph.all_nodes() if node.op_type == "Constant"]
     return sum(tensor_of(value).nbytes for value in stored + inline if is_constant(value))

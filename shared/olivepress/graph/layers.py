@@ -11,7 +11,8 @@ from olivepress.graph.edit import MICROSOFT, Builder
 
 Weights = Mapping[str, Callable[[], np.ndarray]]
 """By their names in transformers."""
-PAST, PRESENT = "past_{}_{}_{}", "present_{}_{}_{}"
+PAST = "past_{}_{}_{}"
+PRESENT = "present_{}_{}_{}"
 """Filled with key or value, self or cross, and the layer."""
 
 
@@ -19,7 +20,11 @@ class Layers:
     """With `biased`, products have a bias and norms are LayerNorm. Without, there is none and they are RMSNorm."""
 
     def __init__(self, anchor: ir.Node, weights: Weights, width: int, biased: bool, epsilon: float = 1e-5) -> None:
-        self.anchor, self.weights, self.width, self.biased, self.epsilon = anchor, weights, width, biased, epsilon
+        self.anchor = anchor
+        self.weights = weights
+        self.width = width
+        self.biased = biased
+        self.epsilon = epsilon
 
     def at(self, name: str) -> Builder:
         return Builder(self.anchor, name)
@@ -29,30 +34,34 @@ class Layers:
 
     def linear(self, x: ir.Value, name: str, inputs: int, outputs: int, modules: list[str] | None = None) -> ir.Value:
         """One product for all `modules`, side by side. A convolution's taps follow one another along the inputs."""
-        build, names = self.at(name), modules or [name]
+        build = self.at(name)
+        names = modules or [name]
 
         def matrix() -> np.ndarray:
-            each = [self.weights[f"{own}.weight"]().T.reshape(inputs, -1) for own in names]
-            return np.concatenate(each, axis=1) if modules else each[0]
+            matrices = [self.weights[f"{module}.weight"]().T.reshape(inputs, -1) for module in names]
+            return np.concatenate(matrices, axis=1) if modules else matrices[0]
 
         product = build.op("MatMul", x, build.constant(edit.deferred(matrix, (inputs, outputs)), f"{name}.weight"))
         if not self.biased:
             return product
         zeros = np.zeros(outputs // len(names), np.float32)
-        biases = [self.weights.get(f"{own}.bias", lambda: zeros)() for own in names]
+        biases = [self.weights.get(f"{module}.bias", lambda: zeros)() for module in names]
         return build.op("Add", product, build.constant(np.concatenate(biases), f"{name}.bias"))
 
     def norm(self, stream: ir.Value, branch: ir.Value | None, name: str) -> tuple[ir.Value, ir.Value]:
         """The normalized stream, and the stream with the branch added."""
-        build, kind = self.at(name), "LayerNormalization" if self.biased else "SimplifiedLayerNormalization"
-        affine = [self.weight(f"{name}.{part}", self.width) for part in ("weight", "bias")[: 1 + self.biased]]
+        build = self.at(name)
+        kind = "LayerNormalization" if self.biased else "SimplifiedLayerNormalization"
+        parts = ["weight", "bias"] if self.biased else ["weight"]
+        affine = [self.weight(f"{name}.{part}", self.width) for part in parts]
         if branch is None:
             return build.op(kind, stream, *affine, epsilon=self.epsilon), stream
         node = build.node(f"Skip{kind}", stream, branch, *affine, domain=MICROSOFT, outputs=4, epsilon=self.epsilon)
         return node.outputs[0], node.outputs[3]
 
     def projections(self, x: ir.Value, name: str, letters: str, sizes: list[int] | None = None) -> list[ir.Value]:
-        build, modules = self.at(name), [f"{name}.{letter}_proj" for letter in letters]
+        build = self.at(name)
+        modules = [f"{name}.{letter}_proj" for letter in letters]
         sizes = sizes or [self.width] * len(letters)
         joined = self.linear(x, f"{name}.{letters}_proj", self.width, sum(sizes), modules)
         if len(letters) == 1:
@@ -72,11 +81,12 @@ class Layers:
         self, stream: ir.Value, name: str, config: Any, bias: ir.Value | None = None
     ) -> tuple[ir.Value, ir.Value | None]:
         """Each norm comes before its branch. Returns the stream and its last branch. `bias` is added to the scores."""
-        branch, heads, rest = None, config.encoder_attention_heads, [] if bias is None else [None, None, bias]
+        branch = None
+        rest = [] if bias is None else [None, None, bias]
         for layer in (f"{name}.layers.{index}" for index in range(config.encoder_layers)):
             x, stream = self.norm(stream, branch, f"{layer}.self_attn_layer_norm")
             qkv = self.projections(x, f"{layer}.self_attn", "qkv")
-            branch, _ = self.attention(f"{layer}.self_attn", *qkv, *rest, num_heads=heads)
+            branch, _ = self.attention(f"{layer}.self_attn", *qkv, *rest, num_heads=config.encoder_attention_heads)
             x, stream = self.norm(stream, branch, f"{layer}.final_layer_norm")
             branch = self.mlp(x, layer, config.encoder_ffn_dim)
         return stream, branch

@@ -1,6 +1,6 @@
 """Lower the precision of chosen nodes: for good, or behind switches that are set for each run."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -35,23 +35,21 @@ class Unit:
 
 def find_units(graph: ir.Graph, scheme: Scheme, subgraphs: bool = True) -> list[Unit]:
     """In the order of the graph."""
-    homes: dict[str | ir.Value, dict[ir.Node, None]] = {}
+    group_of: dict[str | ir.Value, dict[ir.Node, None]] = {}
     nodes = [node for node in (graph.all_nodes() if subgraphs else graph) if scheme.applies_to(node)]
 
     def keys(node: ir.Node) -> list[str | ir.Value]:
         return [label(node), *filter(None, [scheme.weight(node)])]
 
     for node in nodes:
-        group = {member: None for key in keys(node) for member in homes.get(key, ())} | {node: None}
-        homes |= {key: group for member in group for key in keys(member)}
-    return [
-        Unit(
-            list(dict.fromkeys(map(label, group))),
-            sorted({node.op_type for node in group}),
-            sum(map(scheme.saved_bytes, {weight for node in group if (weight := scheme.weight(node))})),
-        )
-        for group in {id(homes[label(node)]): homes[label(node)] for node in nodes}.values()
-    ]
+        group = {member: None for key in keys(node) for member in group_of.get(key, ())} | {node: None}
+        group_of |= {key: group for member in group for key in keys(member)}
+    units = []
+    for group in {id(group_of[label(node)]): group_of[label(node)] for node in nodes}.values():
+        names = list(dict.fromkeys(map(label, group)))
+        weights = set(filter(None, map(scheme.weight, group)))
+        units.append(Unit(names, sorted({node.op_type for node in group}), sum(map(scheme.saved_bytes, weights))))
+    return units
 
 
 def lower(model: ir.Model, scheme: Scheme, names: Container[str]) -> None:
@@ -66,18 +64,20 @@ def add_switches(model: ir.Model, scheme: Scheme, switch_of: Mapping[str, int]) 
         model.graph.inputs.append(ir.val(SWITCHES, ir.DataType.BOOL, ir.Shape(["units"])))
     switches = model.graph.inputs[-1]
     for node in _chosen(model, scheme, switch_of):
-        used, branches = [at for at, output in enumerate(node.outputs) if output.name], dict[str, Any]()
+        used = [index for index, output in enumerate(node.outputs) if output.name]
+        branches: dict[str, Any] = {}
         for key in ("then_branch", "else_branch"):
-            branch = ir.Graph([], [], nodes=[anchor := ir.node("Identity", [None])], name=key)
+            anchor = ir.node("Identity", [None])
+            branch = branches[key] = ir.Graph([], [], nodes=[anchor], name=key)
             build = Builder(anchor, label(node), model.graph)
             if key == "then_branch":
-                made: Sequence[ir.Value] = scheme.lowered(build, node)
+                results = scheme.lowered(build, node)
             else:
+                results = list(build.copy(node).outputs)
                 # Under its own name, so that a second scheme can be switched in behind the first.
-                made, branch[0].name = build.copy(node).outputs, label(node)
-            branch.outputs.extend(made[at] for at in used)
+                branch[0].name = label(node)
+            branch.outputs.extend(results[index] for index in used)
             branch.remove(anchor)
-            branches[key] = branch
         build = Builder(node, label(node), model.graph)
         switch = build.op("Gather", switches, build.integers(switch_of[label(node)]))
         chosen = iter(build.node("If", switch, outputs=len(used), **branches).outputs)

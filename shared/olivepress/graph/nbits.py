@@ -63,7 +63,8 @@ class Format:
     def __str__(self) -> str:
         if self.is_per_channel:
             return f"{self.bits} bits, per channel"
-        return f"{self.bits}{f' + 4/{self.group}' if self.group else ''} bits, block {self.block}"
+        helper = f" + 4/{self.group}" if self.group else ""
+        return f"{self.bits}{helper} bits, block {self.block}"
 
 
 @dataclass
@@ -154,18 +155,14 @@ def _store(build: Builder, name: str, run: list[Blocks], dtype: ir.DataType) -> 
         halves = build.constant(np.concatenate([part.scales[:, 0] for part in run]), f"{name}.scales")
         scales = build.op("Cast", halves, to=ir.DataType.FLOAT)
         return _Stored(fmt, len(signed), build.constant(signed.T, f"{name}.codes"), scales, None, dtype)
-    codes = np.concatenate([pack(part.codes, fmt.bits) for part in run])
-    # The runtime folds this Cast while loading, so half-size scales cost nothing afterwards.
+    packed = np.concatenate([pack(part.codes, fmt.bits) for part in run])
     halves = build.constant(np.concatenate([part.scales for part in run]), f"{name}.scales")
-    zeros = pack(np.concatenate([part.zeros for part in run]), fmt.bits)
-    return _Stored(
-        fmt,
-        len(codes),
-        build.constant(codes, f"{name}.codes"),
-        halves if dtype == halves.dtype else build.op("Cast", halves, to=dtype),
-        None if fmt.symmetric else build.constant(zeros, f"{name}.zeros"),
-        dtype,
-    )
+    codes = build.constant(packed, f"{name}.codes")
+    # The runtime folds this Cast while loading, so half-size scales cost nothing afterwards.
+    scales = halves if dtype == halves.dtype else build.op("Cast", halves, to=dtype)
+    packed_zeros = pack(np.concatenate([part.zeros for part in run]), fmt.bits)
+    zeros = None if fmt.symmetric else build.constant(packed_zeros, f"{name}.zeros")
+    return _Stored(fmt, len(packed), codes, scales, zeros, dtype)
 
 
 def _multiply_per_channel(build: Builder, x: ir.Value, part: _Stored, bias: ir.Value | None = None) -> ir.Value:
@@ -173,51 +170,46 @@ def _multiply_per_channel(build: Builder, x: ir.Value, part: _Stored, bias: ir.V
 
 
 def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
-    inputs, outputs = {0: x}, []
+    input_by_group = {0: x}
+    outputs = []
     for part in stored:
         fmt = part.format
         if fmt.is_per_channel:
             outputs.append(_multiply_per_channel(build, x, part))
             continue
-        if fmt.group not in inputs:
-            inputs[fmt.group] = _by_groups(build, x, part.spread(), columns // fmt.group)
+        if fmt.group not in input_by_group:
+            input_by_group[fmt.group] = _by_groups(build, x, part.spread(), columns // fmt.group)
         weights = [value for value in (part.codes, part.scales, part.zeros) if value is not None]
         shape = fmt.stored(columns), part.rows
-        outputs.append(matmul_nbits(build, inputs[fmt.group], weights, shape, fmt.bits, fmt.block))
+        outputs.append(matmul_nbits(build, input_by_group[fmt.group], weights, shape, fmt.bits, fmt.block))
     return outputs[0] if len(outputs) == 1 else build.op("Concat", *outputs, axis=-1)
 
 
 def _look_up(build: Builder, ids: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
     """Look in every part, and keep the answer of the one that holds the id."""
-    found: list[ir.Value] = []
+    answers: list[ir.Value] = []
     start = 0
     for part in stored:
         fmt = part.format
-        own = ids
+        row_ids = ids
         if len(stored) > 1:
             # Clip has no 64-bit kernel on WebGPU.
-            shifted = build.op("Sub", build.op("Cast", ids, to=ir.DataType.INT32), _int32(build, start))
-            own = build.op("Clip", shifted, _int32(build, 0), _int32(build, part.rows - 1))
+            shifted = build.op("Sub", build.op("Cast", ids, to=ir.DataType.INT32), build.scalar(start, np.int32))
+            row_ids = build.op("Clip", shifted, build.scalar(0, np.int32), build.scalar(part.rows - 1, np.int32))
         table = build.op("Reshape", part.codes, build.integers([part.rows, -1]))
-        rows = build.op(
-            "GatherBlockQuantized",
-            *filter(None, [table, own, part.scales, part.zeros]),
-            domain=MICROSOFT,
-            bits=fmt.bits,
-            block_size=fmt.block,
-            gather_axis=0,
-            quantize_axis=1,
-        )
+        inputs = filter(None, [table, row_ids, part.scales, part.zeros])
+        layout = {"bits": fmt.bits, "block_size": fmt.block, "gather_axis": 0, "quantize_axis": 1}
+        rows = build.op("GatherBlockQuantized", *inputs, domain=MICROSOFT, **layout)
         if fmt.stored(columns) % fmt.block:
             rows = build.op("Slice", rows, *(build.integers([bound]) for bound in (0, fmt.stored(columns), -1)))
         if fmt.group:
             rows = _by_groups(build, rows, part.spread().T, columns // fmt.group)
-        if found:
-            here = build.op("Unsqueeze", build.op("GreaterOrEqual", shifted, _int32(build, 0)), build.integers([-1]))
-            rows = build.op("Where", here, rows, found[-1])
-        found.append(rows)
+        if answers:
+            is_here = build.op("GreaterOrEqual", shifted, build.scalar(0, np.int32))
+            rows = build.op("Where", build.op("Unsqueeze", is_here, build.integers([-1])), rows, answers[-1])
+        answers.append(rows)
         start += part.rows
-    return found[-1]
+    return answers[-1]
 
 
 def _by_groups(build: Builder, x: ir.Value, mix: np.ndarray, groups: int) -> ir.Value:
@@ -225,7 +217,3 @@ def _by_groups(build: Builder, x: ir.Value, mix: np.ndarray, groups: int) -> ir.
     grouped = build.op("Reshape", x, build.integers([0, 0, groups, len(mix)]))
     mixed = build.op("MatMul", grouped, build.constant(mix))
     return build.op("Reshape", mixed, build.integers([0, 0, groups * mix.shape[1]]))
-
-
-def _int32(build: Builder, number: int) -> ir.Value:
-    return build.constant(np.array(number, np.int32))

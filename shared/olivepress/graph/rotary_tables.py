@@ -6,7 +6,8 @@ import onnx_ir as ir
 from olivepress.graph import edit
 from olivepress.graph.edit import Builder, operand
 
-_COS, _SIN = 7, 8
+_COS = 7
+_SIN = 8
 _TOLERANCE = 1e-5
 
 
@@ -18,7 +19,8 @@ def compute_rotary_tables(graph: ir.Graph) -> None:
             users.setdefault((operand(node, _COS), operand(node, _SIN)), []).append(node)
     for (cos, sin), nodes in users.items():
         table = edit.read(cos).astype(np.float64) + 1j * edit.read(sin)
-        positions, amplitude = np.arange(len(table), dtype=np.float32), np.float32(table[0, 0].real)
+        positions = np.arange(len(table), dtype=np.float32)
+        amplitude = np.float32(table[0, 0].real)
         frequencies = positions @ np.unwrap(np.angle(table), axis=0) / np.square(positions, dtype=float).sum()
         frequencies = frequencies.astype(np.float32)
         angles = (positions[:, None] * frequencies).astype(np.float64)
@@ -32,7 +34,7 @@ def compute_rotary_tables(graph: ir.Graph) -> None:
 
 def rotary_tables(build: Builder, frequencies: np.ndarray, amplitude: float, length: int) -> list[ir.Value]:
     """Cosines and sines."""
-    steps = build.op("Range", *(build.constant(np.array(x, np.float32)) for x in (0, length, 1)))
+    steps = build.op("Range", build.scalar(0), build.scalar(length), build.scalar(1))
     angle = build.op("Mul", build.op("Unsqueeze", steps, build.integers([1])), build.constant(frequencies))
-    size = build.constant(np.array(amplitude, np.float32))
+    size = build.scalar(amplitude)
     return [build.op("Mul", build.op(function, angle), size) for function in ("Cos", "Sin")]

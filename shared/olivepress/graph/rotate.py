@@ -53,9 +53,10 @@ def rotate_residual_stream(
     writing = rotation - np.float32(1 / width) if centre else rotation
     for weight in stream.written:
         edit.transform(weight, lambda data: data @ writing)
-    for user, position in list(stream.images.uses()) if stream.images else ():
-        build = Builder(user)
-        user.replace_input_with(position, build.op("MatMul", stream.images, build.constant(writing, IMAGE_ENTRY)))
+    if stream.images:
+        for user, index in list(stream.images.uses()):
+            build = Builder(user)
+            user.replace_input_with(index, build.op("MatMul", stream.images, build.constant(writing, IMAGE_ENTRY)))
     for norm in stream.norms:
         _fold_norm(norm, rotation)
         if centre and norm.op_type == "SkipLayerNormalization" and len(norm.inputs) == 4:
@@ -68,10 +69,11 @@ def rotate_value_heads(graph: ir.Graph, rng: np.random.Generator) -> None:
     for attention in graph:
         if attention.op_type not in ("GroupQueryAttention", "MultiHeadAttention"):
             continue
-        found, merge = value_projection(attention), edit.sole_consumer(attention.outputs[0])
-        if found is None or merge is None or not edit.is_linear(merge):
+        projection = value_projection(attention)
+        merge = edit.sole_consumer(attention.outputs[0])
+        if projection is None or merge is None or not edit.is_linear(merge):
             continue
-        linear, values = found
+        linear, values = projection
         if not (edit.sole_consumer(operand(linear, 1)) and edit.sole_consumer(operand(merge, 1))):
             continue
         attrs = edit.attributes(attention)
@@ -102,7 +104,9 @@ def _embedded_tokens(graph: ir.Graph) -> ir.Value | None:
 
 def _find_stream(start: ir.Value) -> _Stream | None:
     """Flood outwards from one of its values."""
-    stream, seen, frontier = _Stream(), {start}, [start]
+    stream = _Stream()
+    seen = {start}
+    frontier = [start]
     while frontier:
         value = frontier.pop()
         if value.is_graph_input() and value.name == EMBEDS_INPUT:
@@ -158,8 +162,9 @@ def _stream_values(node: ir.Node) -> list[ir.Value]:
 def _fold_norm(norm: ir.Node, rotation: np.ndarray) -> None:
     """Move the gain and shift into the products that read the norm, and let those undo the rotation."""
     gain_index, shift_index = _NORMS[norm.op_type]
-    gain, shift = edit.read(operand(norm, gain_index)), None
+    gain = edit.read(operand(norm, gain_index))
     norm.replace_input_with(gain_index, _filled(norm, 1, len(gain)))
+    shift = None
     if shift_index is not None and edit.optional_operand(norm, shift_index) is not None:
         shift = edit.read(operand(norm, shift_index))
         norm.replace_input_with(shift_index, _filled(norm, 0, len(gain)))
@@ -172,7 +177,8 @@ def _fold_norm(norm: ir.Node, rotation: np.ndarray) -> None:
 
 def _filled(norm: ir.Node, number: int, width: int) -> ir.Value:
     """One vector shared by all norms."""
-    build, name = Builder(norm), f"norm.{width}_of_{number}"
+    build = Builder(norm)
+    name = f"norm.{width}_of_{number}"
     return build.graph.initializers.get(name) or build.constant(np.full(width, number, np.float32), name)
 
 

@@ -1,11 +1,10 @@
 """A user's folder of exported graphs: find the one to quantize, read it, and copy the rest."""
 
-import functools
 import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +27,15 @@ class Tree:
             raise UsageError(f"The input {root} is not a folder.")
         self.root = root
 
-    @functools.cached_property
+    @cached_property
     def files(self) -> list[Path]:
-        root, files = self.root, list[Path]()
-        for folder, _, names in os.walk(root, followlinks=True):
+        files = []
+        for folder, _, names in os.walk(self.root, followlinks=True):
             here = Path(folder).absolute()
-            if any(here.samefile(parent) for parent in here.parents[: len(Path(folder).relative_to(root).parts)]):
+            relative = Path(folder).relative_to(self.root)
+            if any(here.samefile(parent) for parent in here.parents[: len(relative.parts)]):
                 raise UsageError(f"{folder} links to a folder that holds it.")
-            files += [Path(folder, name).relative_to(root) for name in sorted(names)]
+            files += [relative / name for name in sorted(names)]
         return files
 
     @property
@@ -43,7 +43,7 @@ class Tree:
         return [path for path in self.files if path.suffix.lower() == ".onnx"]
 
     def refuse_overlap(self, output: Path) -> None:
-        for path in (self.root, *(self.root / own for name in self.files for own in (name.parent, name))):
+        for path in (self.root, *(self.root / entry for name in self.files for entry in (name.parent, name))):
             if overlap(path, output):
                 raise UsageError(f"The output {output} overlaps the input {path}. Choose another --output-dir.")
 
@@ -62,42 +62,46 @@ class Tree:
 
     def load(self, graph: Path) -> tuple[ir.Model, set[Path]]:
         """The model, whose weights are mapped one at a time when read, and the files that hold them."""
-        model, used = self._parse(graph), set()
+        model = parse(self.root / graph)
+        weight_files = set()
         for tensor, replace in _external(model):
-            used.add(name := self._weight_file(graph, tensor))
-            replace(
-                ir.LazyTensor(partial(_mapped, self.root / name, tensor), tensor.dtype, tensor.shape, name=tensor.name)
-            )
-        return model, used
+            name = self._weight_file(graph, tensor)
+            weight_files.add(name)
+            read = partial(_mapped, self.root / name, tensor)
+            replace(ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name))
+        return model, weight_files
 
     def copy_rest(self, graph: Path, weights: set[Path], output: Path) -> None:
         """All but the graph and the weight files that no other graph needs."""
         left_out = {graph, *weights}
-        for other in (other for other in self.graphs if other != graph and weights):
-            left_out -= {
-                Path(os.path.normpath(other.parent / own.location)) for own, _ in _external(self._parse(other))
-            }
+        for other in self.graphs:
+            if weights and other != graph:
+                left_out -= {_location(other, tensor) for tensor, _ in _external(parse(self.root / other))}
         for name in self.files:
             (output / name).parent.mkdir(parents=True, exist_ok=True)
             if name not in left_out:
                 shutil.copyfile(self.root / name, output / name)
                 (output / name).chmod(stat.S_IMODE((self.root / name).stat().st_mode) | stat.S_IWUSR)
 
-    def _parse(self, graph: Path) -> ir.Model:
-        refuse_lfs_pointer(path := self.root / graph)
-        try:
-            return io.load(path)
-        except DecodeError:
-            raise OlivepressError(f"{path} is damaged or cut short: it is not an ONNX graph.") from None
-
     def _weight_file(self, graph: Path, tensor: ir.ExternalTensor) -> Path:
-        name = Path(os.path.normpath(graph.parent / tensor.location))
-        if name.is_absolute() or ".." in name.parts or not (self.root / name).is_file():
+        name = _location(graph, tensor)
+        path = self.root / name
+        if name.is_absolute() or ".." in name.parts or not path.is_file():
             raise OlivepressError(f"{graph} keeps its weights in {tensor.location}, which is not in {self.root}.")
-        if (size := (self.root / name).stat().st_size) < (needed := (tensor.offset or 0) + tensor.nbytes):
-            refuse_lfs_pointer(self.root / name)
-            raise OlivepressError(f"{self.root / name} is truncated: it has {size} bytes and needs at least {needed}.")
+        needed = (tensor.offset or 0) + tensor.nbytes
+        if (size := path.stat().st_size) < needed:
+            refuse_lfs_pointer(path)
+            raise OlivepressError(f"{path} is truncated: it has {size} bytes and needs at least {needed}.")
         return name
+
+
+def parse(path: Path) -> ir.Model:
+    """As `io.load`, for a file that may be damaged."""
+    refuse_lfs_pointer(path)
+    try:
+        return io.load(path)
+    except DecodeError:
+        raise OlivepressError(f"{path} is damaged or cut short: it is not an ONNX graph.") from None
 
 
 def load_graph(path: Path) -> ir.Model:
@@ -108,6 +112,10 @@ def load_with_files(path: Path) -> tuple[ir.Model, list[Path]]:
     """One graph of a user's, and every file that it consists of."""
     model, weights = Tree(path.parent).load(Path(path.name))
     return model, [path, *(path.parent / name for name in sorted(weights))]
+
+
+def _location(graph: Path, tensor: ir.ExternalTensor) -> Path:
+    return Path(os.path.normpath(graph.parent / tensor.location))
 
 
 def _external(model: ir.Model) -> Iterator[tuple[ir.ExternalTensor, Callable[[ir.TensorProtocol], None]]]:
@@ -126,11 +134,9 @@ def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
 
 
 def _mapped(path: Path, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    raw = (
-        np.asarray(np.memmap(path, np.uint8, "r", tensor.offset or 0, tensor.nbytes))
-        if tensor.nbytes
-        else np.zeros(0, np.uint8)
-    )
+    raw = np.zeros(0, np.uint8)
+    if tensor.nbytes:
+        raw = np.asarray(np.memmap(path, np.uint8, "r", tensor.offset or 0, tensor.nbytes))
     if tensor.dtype.bitwidth < 8:
         return ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape)
     return ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), tensor.dtype)

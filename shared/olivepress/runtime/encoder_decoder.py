@@ -24,13 +24,14 @@ class Wiring:
     def __init__(self, encoder_outputs: Sequence[str], inputs: Shapes, outputs: Sequence[str]) -> None:
         """`inputs` and `outputs` are the decoder's."""
         self.logits = next((name for name in outputs if "logits" in name), outputs[0])
-        self._shapes = {name: [size if isinstance(size, int) else None for size in own] for name, own in inputs.items()}
+        self._shapes = {name: [size if isinstance(size, int) else None for size in inputs[name]] for name in inputs}
         caches = {cache_key(name): name for name in inputs if "past" in name and len(inputs[name]) > 2}
 
         def feeding(names: Sequence[str]) -> dict[str, str]:
             return {caches[cache_key(name)]: name for name in names if cache_key(name) in caches}
 
-        self.from_encoder, self.from_itself = feeding(encoder_outputs), feeding(outputs)
+        self.from_itself = feeding(outputs)
+        self.from_encoder = feeding(encoder_outputs)
         self.from_encoder |= {name: encoder_outputs[0] for name in inputs if re.search("hidden|encoder_output", name)}
         fed = {*self.from_encoder, *self.from_itself, *self.feeds(np.zeros((1, 1)), 0, {"attention_mask": np.ones(1)})}
         if unknown := [name for name in inputs if name not in fed]:
@@ -50,8 +51,8 @@ class Wiring:
             "decoder_attention_mask": mask,
             BRANCH: np.array([cached > 0]),
         }
-        for name in () if cached else self.from_itself:
-            known[name] = empty_cache([None, *self._shapes[name][1:]], len(ids))
+        if not cached:
+            known |= {name: empty_cache([None, *self._shapes[name][1:]], len(ids)) for name in self.from_itself}
         return {name: value for name, value in known.items() if name in self._shapes}
 
 
@@ -64,9 +65,11 @@ class EncoderDecoder:
 
     def steps(self, source: Feeds, start: int) -> Generator[np.ndarray, Sequence[int]]:
         """Yields the logits of each row, and takes the token that each continues with."""
-        wiring, encoded = self.wiring, self.encoder.run(source)
+        wiring = self.wiring
+        encoded = self.encoder.run(source)
         state = source | {name: encoded[output] for name, output in wiring.from_encoder.items()}
-        ids, cached = np.full((len(encoded[self.encoder.outputs[0]]), 1), start), 0
+        ids = np.full((len(encoded[self.encoder.outputs[0]]), 1), start)
+        cached = 0
         while True:
             result = self.decoder.run(state | wiring.feeds(ids[:, cached:], cached, source))
             if self._use_cache:
@@ -79,13 +82,13 @@ class EncoderDecoder:
 
 def batches(sources: Sequence[Feeds]) -> Iterator[tuple[list[int], Feeds]]:
     """Rows of like length, padded with zeros, and their places in `sources`."""
-    order = sorted(range(len(sources)), key=lambda at: next(iter(sources[at].values())).shape[-1])
+    order = sorted(range(len(sources)), key=lambda index: next(iter(sources[index].values())).shape[-1])
     for rows in (order[start : start + BATCH] for start in range(0, len(order), BATCH)):
         feeds = {}
         for name, longest in sources[rows[-1]].items():
             feeds[name] = np.zeros((len(rows), *longest.shape[1:]), longest.dtype)
-            for slot, at in zip(feeds[name], rows, strict=True):
-                slot[..., : sources[at][name].shape[-1]] = sources[at][name][0]
+            for slot, index in zip(feeds[name], rows, strict=True):
+                slot[..., : sources[index][name].shape[-1]] = sources[index][name][0]
         yield rows, feeds
 
 
@@ -95,11 +98,13 @@ def source_of(ids: Sequence[int]) -> Feeds:
 
 class TextRules:
     def __init__(self, settings: Mapping[str, Any], most_tokens: int) -> None:
-        self.settings, self.most_tokens = {key: own for key, own in settings.items() if own is not None}, most_tokens
+        self.settings = {key: value for key, value in settings.items() if value is not None}
+        self.most_tokens = most_tokens
         start = self.settings.get("decoder_start_token_id", self.settings.get("bos_token_id"))
         if start is None or "eos_token_id" not in self.settings:
             raise OlivepressError("The checkpoint names no decoder_start_token_id, or no eos_token_id.")
-        self.start, self.stops = int(start), np.ravel(self.settings["eos_token_id"]).tolist()
+        self.start = int(start)
+        self.stops = np.ravel(self.settings["eos_token_id"]).tolist()
 
     def choose(self, logits: np.ndarray, ids: list[int]) -> int:
         """`ids` begin with the start token."""
@@ -111,9 +116,12 @@ class TextRules:
         if (penalty := get("repetition_penalty", 1)) != 1:
             logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
         size = get("no_repeat_ngram_size", 0)
-        banned = [ids[at : at + size] for at in range(len(ids) - size + 1) if size] + get("bad_words_ids", [])
+        ngrams = [ids[start : start + size] for start in range(len(ids) - size + 1)] if size else []
+        banned = ngrams + get("bad_words_ids", [])
         logits[[run[-1] for run in banned if ids[len(ids) - len(run) + 1 :] == run[:-1]]] = -np.inf
-        logits[get("suppress_tokens", []) + self.stops * (len(ids) < get("min_length", 0))] = -np.inf
+        logits[get("suppress_tokens", [])] = -np.inf
+        if len(ids) < get("min_length", 0):
+            logits[self.stops] = -np.inf
         return int(logits.argmax())
 
     def steps(self, model: EncoderDecoder, feeds: Feeds) -> Iterator[list[list[int]]]:
@@ -122,12 +130,14 @@ class TextRules:
         logits = next(steps)
         if not np.isfinite(logits).all():
             raise OlivepressError("The model's logits are infinite or NaN; does float16 overflow?")
-        rows, live = [[self.start] for _ in logits], list(range(len(logits)))
+        rows = [[self.start] for _ in logits]
+        live = list(range(len(logits)))
         for count in range(1, self.most_tokens + 1):
-            for at in live:
-                rows[at].append(self.choose(logits[at], rows[at]))
+            for index in live:
+                rows[index].append(self.choose(logits[index], rows[index]))
             yield rows
-            if not (live := [at for at in live if rows[at][-1] not in self.stops]) or count == self.most_tokens:
+            live = [index for index in live if rows[index][-1] not in self.stops]
+            if not live or count == self.most_tokens:
                 return
             logits = steps.send([row[-1] for row in rows])
 

@@ -69,9 +69,12 @@ def load_on(bundle: Path, device: Device, threads: int | None = None, **session_
 
 def load_on_gpu(bundle: Path, threads: int | None = None) -> og.Model | None:
     """A GPU bundle on its own provider, or else on WebGPU, whose float16 is real too. None if neither is here."""
-    own = genai_config.device_of(settings := genai_config.read(bundle))
-    candidates = [] if own is CPU else [CUDA, WEBGPU] if own is CUDA and og.is_cuda_available() else [WEBGPU]
-    for device in (device for device in candidates if device is own or _can_move(settings)):
+    settings = genai_config.read(bundle)
+    built_for = genai_config.device_of(settings)
+    if built_for is CPU:
+        return None
+    candidates = [CUDA, WEBGPU] if built_for is CUDA and og.is_cuda_available() else [WEBGPU]
+    for device in (device for device in candidates if device is built_for or _can_move(settings)):
         try:
             return load_on(bundle, device, threads)
         except OlivepressError as error:

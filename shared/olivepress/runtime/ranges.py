@@ -31,19 +31,19 @@ def feeds_of_windows(graph_path: Path, windows: Iterable[Mapping[str, Any]]) -> 
 def value_types(model: ir.Model) -> dict[str, ir.DataType]:
     """Of the main graph's tensors. The runtime is asked, since ONNX does not know its operators. It sees no weight."""
     bare = model.clone()
-    graph, types = bare.graph, dict[str, ir.DataType | None]()
+    graph = bare.graph
+    types: dict[str, ir.DataType | None] = {}
     for value in [*graph.initializers.values(), *graph.inputs]:
-        types[str(value.name)] = value.dtype if value.const_value is None else value.const_value.dtype
-        if value.const_value is not None and value.const_value.size > _LARGEST_SHAPE:
-            value.dtype, value.shape, value.const_value = (
-                value.const_value.dtype,
-                ir.Shape(value.const_value.shape.numpy()),
-                None,
-            )
+        tensor = value.const_value
+        types[str(value.name)] = value.dtype if tensor is None else tensor.dtype
+        if tensor is not None and tensor.size > _LARGEST_SHAPE:
+            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+            value.const_value = None
             del graph.initializers[str(value.name)]
-            graph.inputs.extend([value] * (not value.is_graph_input()))
-        elif isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = ir.Tensor(edit.read(value), value.const_value.dtype, name=value.name)
+            if not value.is_graph_input():
+                graph.inputs.append(value)
+        elif isinstance(tensor, ir.ExternalTensor):
+            value.const_value = ir.Tensor(edit.read(value), tensor.dtype, name=value.name)
     names = [output.name for node in graph for output in node.outputs if output.name]
     for output in open_session(ir.to_proto(bare), names, None).get_outputs():
         if output.type.startswith("tensor("):
@@ -53,9 +53,12 @@ def value_types(model: ir.Model) -> dict[str, ir.DataType]:
 
 def peaks_by_case(graph_path: Path, feeds: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """The largest magnitude of every float32 value, for each of the feeds."""
-    loaded, feeds = io.load(graph_path), list(feeds)
+    feeds = list(feeds)
+    loaded = io.load(graph_path)
     floats = [name for name, dtype in value_types(loaded).items() if dtype == ir.DataType.FLOAT]
-    model, wanted, made = onnx.load(graph_path, load_external_data=False), set(floats), list[str]()
+    wanted = set(floats)
+    computed = []
+    model = onnx.load(graph_path, load_external_data=False)
     nodes = list(model.graph.node)
     # Each value is reduced as soon as it is made: all of an encoder's values together would not fit in memory.
     del model.graph.node[:]
@@ -64,15 +67,15 @@ def peaks_by_case(graph_path: Path, feeds: Iterable[Mapping[str, np.ndarray]]) -
         for name in filter(wanted.__contains__, node.output):
             model.graph.node.append(onnx.helper.make_node("Abs", [name], [f"{name}:size"]))
             model.graph.node.append(onnx.helper.make_node("ReduceMax", [f"{name}:size"], [f"{name}:peak"]))
-            made.append(name)
-    session = open_session(model, [f"{name}:peak" for name in made], graph_path.parent)
+            computed.append(name)
+    session = open_session(model, [f"{name}:peak" for name in computed], graph_path.parent)
     inputs = [value.name for value in session.get_inputs()]
-    runs = (session.run(None, {name: own[name] for name in inputs}) for own in feeds)
-    peaks = dict(zip(made, np.array([[peak.max(initial=0) for peak in run] for run in runs]).T, strict=True))
-    for name in wanted.difference(made):
+    runs = (session.run(None, {name: case[name] for name in inputs}) for case in feeds)
+    peaks = dict(zip(computed, np.array([[peak.max(initial=0) for peak in run] for run in runs]).T, strict=True))
+    for name in wanted.difference(computed):
         weight = loaded.graph.initializers.get(name)
-        each = [edit.read(weight)] if weight is not None else [own[name] for own in feeds]
-        peaks[name] = np.broadcast_to([np.abs(x).max(initial=0) for x in each], len(feeds))
+        arrays = [edit.read(weight)] if weight is not None else [case[name] for case in feeds]
+        peaks[name] = np.broadcast_to([np.abs(array).max(initial=0) for array in arrays], len(feeds))
     return {name: peaks[name] for name in floats}
 
 
@@ -80,10 +83,12 @@ def open_session(model: onnx.ModelProto, outputs: list[str], weights: Path | Non
     """For any values of a graph whose weights are in the folder `weights`."""
     del model.graph.output[:]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
-    options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
+    options = ort.SessionOptions()
+    levels = ort.GraphOptimizationLevel
     # No fusions, but constant folding: MatMulNBits returns zeros when its scales are not constants.
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if weights else levels.ORT_DISABLE_ALL
-    options.execution_order, options.log_severity_level = ort.ExecutionOrder.PRIORITY_BASED, 3
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.log_severity_level = 3
     if weights:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
     try:

@@ -62,9 +62,9 @@ def is_present(device: Device) -> bool:
     return bool(_webgpu_devices()) if device == WEBGPU else device == CPU or _cuda_works()
 
 
-def best_device(own: Device) -> Device:
+def best_device(built_for: Device) -> Device:
     """A GPU bundle's own provider, or else WebGPU, whose float16 is real too, or else the CPU."""
-    candidates = [] if own is CPU else [own, WEBGPU]
+    candidates = [] if built_for is CPU else [built_for, WEBGPU]
     return next(filter(is_present, candidates), CPU)
 
 
@@ -78,7 +78,8 @@ class Session:
         if not is_present(device):
             raise OlivepressError(f"The {device.provider} provider is not available on this machine.")
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads or default_threads(), 3
+        options.intra_op_num_threads = threads or default_threads()
+        options.log_severity_level = 3
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
         if device == WEBGPU:
             options.add_provider_for_devices(_webgpu_devices(), {})
@@ -86,9 +87,8 @@ class Session:
             providers = None if device == WEBGPU else [device.onnxruntime_provider]
             self.runtime = ort.InferenceSession(graph, options, providers, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's own errors share no base class.
-            raise OlivepressError(
-                f"ONNX Runtime cannot load {graph} on {device.provider}: {first_line(error)}"
-            ) from error
+            message = f"ONNX Runtime cannot load {graph} on {device.provider}: {first_line(error)}"
+            raise OlivepressError(message) from error
         if self.runtime.get_providers()[0] != device.onnxruntime_provider:
             raise OlivepressError(f"ONNX Runtime could not put {graph} on {device.provider}.")
         self.inputs = {value.name: value for value in self.runtime.get_inputs()}
