@@ -43,9 +43,8 @@ class Parity(GraphPass):
         samples = Path(options.samples) if options.samples else None
         cases = step.family.task.sample_feeds(step.graph, step.checkpoint, options.cases, samples)
         scan = repair.scan(step.graph, cases)
-        search = repair.fewest_to_keep(
-            step.graph, scan, scan.kept, options.max_kl, workers=options.workers, scheduler=options.scheduler
-        )
+        pool = {"workers": options.workers, "scheduler": options.scheduler}
+        search = repair.fewest_to_keep(step.graph, scan, scan.kept, options.max_kl, **pool)
         if search["failure"]:
             raise CheckFailed(f"float16 does not work for this model: {search['failure']}.")
         kept = scan.kept + search["nodes_to_exclude"]

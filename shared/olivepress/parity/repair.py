@@ -48,23 +48,23 @@ class Scan:
 def scan(graph: Path, cases: Sequence[Feeds]) -> Scan:
     say("Looking for values that would overflow float16")
     by_case = peaks_by_case(graph, cases)
-    peaks = {name: float(own.max()) for name, own in by_case.items()}
-    overflows = np.sum([own > float16.LARGEST for own in by_case.values()], axis=0)
-    hardest_first = [cases[at] for at in np.argsort(-overflows, kind="stable")]
+    peaks = {name: float(case_peaks.max()) for name, case_peaks in by_case.items()}
+    overflows = np.sum([case_peaks > float16.LARGEST for case_peaks in by_case.values()], axis=0)
+    hardest_first = [cases[index] for index in np.argsort(-overflows, kind="stable")]
     nodes = io.load(graph).graph
     makers = {str(output.name): label(node) for node in nodes for output in node.outputs}
     return Scan(peaks, float16.near_overflow(nodes, peaks), hardest_first, makers)
 
 
-def fewest_to_keep(graph: Path, found: Scan, already: Sequence[str], max_kl: float, **workers: Any) -> dict[str, Any]:
+def fewest_to_keep(graph: Path, ranges: Scan, already: Sequence[str], max_kl: float, **workers: Any) -> dict[str, Any]:
     """The search's notes. The nodes in `already` stay in float32 in any case."""
     model = io.load(graph)
-    nodes = set(map(label, float16.convertible(model.graph, found.peaks))) - set(already)
+    nodes = set(map(label, float16.convertible(model.graph, ranges.peaks))) - set(already)
     if not nodes:
         return {"nodes_to_exclude": [], "failure": None}
     limits = Limits(max_growth=math.inf, max_loss=max_kl, enough=max_kl)
-    cases = found.hardest_first[:_SEARCHED_CASES]
-    return search_graph(model, EmulatedFloat16(nodes, found.peaks), cases, limits, **workers)[2]
+    cases = ranges.hardest_first[:_SEARCHED_CASES]
+    return search_graph(model, EmulatedFloat16(nodes, ranges.peaks), cases, limits, **workers)[2]
 
 
 def convert(graph: ir.Graph, found: Scan, kept: Sequence[str]) -> None:

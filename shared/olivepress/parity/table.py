@@ -19,7 +19,7 @@ Row = dict[str, Any]
 PER_RUN = "top1_match_rate_per_run"
 COLUMNS = (
     *("run_id", "experiment", "status", "top1_match_rate", "kl", "nan_rate", "latency_ms", "onnx_size_in_MB", "ran_on"),
-    *(f"diff_{at}_percentile" for at in (50, 90, 95, 99)),
+    *(f"diff_{rank}_percentile" for rank in (50, 90, 95, 99)),
     *(PER_RUN, "nodes_in_fp32", "model_name", "inputs", "test_cases", "runs"),
 )
 STATS_COLUMNS = (
@@ -34,7 +34,8 @@ def as_csv(rows: Sequence[Row], columns: Sequence[str]) -> str:
         # A spreadsheet would run such a text as a formula.
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerows([columns, *([cell(row.get(column)) for column in columns] for row in rows)])
     return text.getvalue()
 
@@ -43,13 +44,13 @@ def read_rows(path: Path) -> list[Row]:
     """Ours, or those of ONNX Runtime's own parity tool."""
     text = read_sample_text(path)
     header = next(line for line in text.splitlines() if line.strip(" ,;\t"))
-    reader = csv.reader(
-        io.StringIO(text), delimiter=max(",;\t", key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
-    )
+    delimiter = max(",;\t", key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
     lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
-    names, rows = [name.strip().lower() for name in lines[0][1]], list[Row]()
+    names = [name.strip().lower() for name in lines[0][1]]
     if missing := {"experiment", "top1_match_rate", PER_RUN} - set(names):
         raise OlivepressError(f"{path} is no table of experiments: it has no column {min(missing)}.")
+    rows: list[Row] = []
     for number, cells in lines[1:]:
         try:
             rows.append(_parse(dict(zip(names, map(str.strip, cells), strict=False)), len(rows) + 1))
@@ -67,12 +68,8 @@ def _parse(cells: dict[str, str], number: int) -> Row:
 
     if not cells.get("experiment"):
         raise ValueError("the row names no experiment.")
-
-    row: Row = {
-        "run_id": cells.get("run_id") or number,
-        "experiment": cells.get("experiment"),
-        "ran_on": cells.get("ran_on", ""),
-    }
+    row: Row = {"run_id": cells.get("run_id") or number, "experiment": cells["experiment"]}
+    row["ran_on"] = cells.get("ran_on", "")
     row["latency_ms"] = figure(next((text for name, text in cells.items() if "latency" in name), None))
     row |= {name: figure(cells.get(name.lower())) for name in ("top1_match_rate", "kl", "nan_rate", "onnx_size_in_MB")}
     row[PER_RUN] = list(map(float, parse_json(cells.get(PER_RUN) or "[]")))
@@ -85,7 +82,7 @@ def _succeeded(row: Row) -> bool:
 
 def pairwise(rows: Sequence[Row]) -> list[Row]:
     """Run n of every experiment has the same inputs, so a win goes by the paired t test, after Holm's correction."""
-    found: list[Row] = []
+    pairs: list[Row] = []
     with warnings.catch_warnings(action="ignore"):
         for first, second in itertools.combinations([row for row in rows if _succeeded(row) and row[PER_RUN]], 2):
             a, b = first[PER_RUN], second[PER_RUN]
@@ -94,12 +91,12 @@ def pairwise(rows: Sequence[Row]) -> list[Row]:
             named = [row[key] for row in (first, second) for key in ("run_id", "experiment", "top1_match_rate")]
             figures = map(float, (u.statistic, u.pvalue, t.statistic, t.pvalue, np.nan_to_num(paired, nan=1)))
             pair = dict(zip(STATS_COLUMNS, (*named, *figures), strict=False))
-            found.append(pair | {"better": first if np.mean(a) > np.mean(b) else second})
+            pairs.append(pair | {"better": first if np.mean(a) > np.mean(b) else second})
     highest = 0.0
-    for at, pair in enumerate(sorted(found, key=lambda pair: pair["paired_pvalue"])):
-        pair["holm_pvalue"] = highest = min(1.0, max(highest, (len(found) - at) * pair["paired_pvalue"]))
+    for rank, pair in enumerate(sorted(pairs, key=lambda pair: pair["paired_pvalue"])):
+        pair["holm_pvalue"] = highest = min(1.0, max(highest, (len(pairs) - rank) * pair["paired_pvalue"]))
         pair["winner"] = pair["better"]["run_id"] if highest < _SIGNIFICANT else None
-    return found
+    return pairs
 
 
 def ranked(rows: Sequence[Row], pairs: Sequence[Row]) -> list[Row]:
@@ -107,12 +104,11 @@ def ranked(rows: Sequence[Row], pairs: Sequence[Row]) -> list[Row]:
     timed = not any(mark in row.get("ran_on", "") for row in rows for mark in ("emulated", "software"))
 
     def scored(row: Row) -> Row:
-        wins = sum(pair["better"] is row and pair["winner"] is not None for pair in pairs)
         if not _succeeded(row):
             return row | {"wins": 0, "score": None}
-        score = (
-            1000 * row["top1_match_rate"] - 10 * (row["latency_ms"] or 0) * timed - (row["onnx_size_in_MB"] or 0) / 100
-        )
+        wins = sum(pair["better"] is row and pair["winner"] is not None for pair in pairs)
+        latency = (row["latency_ms"] or 0) if timed else 0
+        score = 1000 * row["top1_match_rate"] - 10 * latency - (row["onnx_size_in_MB"] or 0) / 100
         return row | {"wins": wins, "score": round(score, 3)}
 
     return sorted(map(scored, rows), key=lambda row: (row["score"] is None, -row["wins"], -(row["score"] or 0)))

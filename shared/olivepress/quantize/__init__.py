@@ -1,1 +1,1 @@
-"""Weight quantization. `pipeline.py` is the calibrated one, and `survey.py` starts that of any graph."""
+"""Weight quantization. `pipeline.py` is the calibrated one, and `any_graph.py` the plain one for any graph."""

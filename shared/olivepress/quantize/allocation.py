@@ -17,11 +17,14 @@ from olivepress.quantize.rounding import column_feedback, row_feedback
 from olivepress.quantize.statistics import WHOLE_TENSOR, Sensitivity
 
 # Decoding is bound by memory, so time is counted in bytes: what could be read while handling a block or a node.
-_BLOCK_TIME, _NODE_TIME = 20, 75_000
+_BLOCK_TIME = 20
+_NODE_TIME = 75_000
 # In an encoder, for each weight: its arithmetic for one clip, shared among the clip's tokens.
-_PER_CHANNEL_TIME, _BLOCKWISE_TIME = 1.0, 2.5
+_PER_CHANNEL_TIME = 1.0
+_BLOCKWISE_TIME = 2.5
 # The graph's own bytes for one product or lookup, and for its helper nodes.
-_NODE_BYTES, _HELPER_BYTES = 900, 1500
+_NODE_BYTES = 900
+_HELPER_BYTES = 1500
 _TIE_BREAK = 0.1
 _HEADROOM_STEPS = 20
 # Only calibration can tell where outliers make longer blocks unsafe.
@@ -31,7 +34,8 @@ _WEIGHTS_SAMPLED = 16384
 
 def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
     """Of those with equal size and block, only the most precise: padding that is there anyway may as well help."""
-    columns, blocks = matrix.columns, sorted(options.block_sizes)
+    columns = matrix.columns
+    blocks = sorted(options.block_sizes)
     if options.effort == "quick":
         blocks = [block for block in blocks if block <= _UNCALIBRATED_BLOCK] or blocks
     groups = [group for group in HELPER_SHIFTS if options.helper_codes and columns % group == 0]
@@ -52,14 +56,17 @@ def measure_losses(weight: Tensor, formats: Sequence[Format], sensitivity: Sensi
     energy = weight.square().sum(1).clamp(min=1e-20)
     if sensitivity is None:
         # With nothing measured, the same relative error is taken to cost the same in every part.
-        column_cost, stakes = torch.ones_like(weight[0]), energy / energy.sum()
+        column_cost = torch.ones_like(weight[0])
+        stakes = energy / energy.sum()
     else:
-        across, row_cost = column_feedback(sensitivity.columns), sensitivity.rows
+        across = column_feedback(sensitivity.columns)
+        column_cost = across.cost * across.measured_share
+        row_cost = sensitivity.rows
         if row_cost.ndim == 2:
             # The coupling of rows carries over to other text only in part.
             down = row_feedback(row_cost)
             row_cost = down.cost * down.measured_share**0.5
-        column_cost, stakes = across.cost * across.measured_share, energy * row_cost / 2
+        stakes = energy * row_cost / 2
     count = max(8, _WEIGHTS_SAMPLED // weight.shape[1])
     marks = (torch.arange(count).to(stakes) + 0.5) / count * stakes.sum()
     sample = torch.searchsorted(stakes.cumsum(0), marks).clamp(max=len(weight) - 1)
@@ -85,25 +92,30 @@ class Menu:
 
 
 def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
-    formats, count = formats_for(matrix, options), len(matrix.parts)
+    formats = formats_for(matrix, options)
+    parts = len(matrix.parts)
     pairs = itertools.product(range(len(formats)), repeat=2)
-    plans = np.array(sorted({(a,) * cut + (b,) * (count - cut) for a, b in pairs for cut in range(count)}))
-    rows, uses = np.array(list(map(len, matrix.parts))), bool(matrix.product) + bool(matrix.lookup)
-    row_bytes, blocks, groups = np.array(
-        [(f.row_bytes(matrix.columns), f.blocks(matrix.columns), f.group) for f in formats]
-    ).T
+    plans = np.array(sorted({(head,) * cut + (tail,) * (parts - cut) for head, tail in pairs for cut in range(parts)}))
+    rows = np.array(list(map(len, matrix.parts)))
+    layouts = [(fmt.row_bytes(matrix.columns), fmt.blocks(matrix.columns), fmt.group) for fmt in formats]
+    row_bytes, blocks, groups = np.array(layouts).T
     first, last = plans[:, 0], plans[:, -1]
     split = first != last
     helpers = (groups[first] > 0).astype(int) + ((groups[last] > 0) & (groups[last] != groups[first]))
+    uses = 2 if matrix.product and matrix.lookup else 1
     size = row_bytes[plans] @ rows + uses * (_NODE_BYTES * (1 + split) + _HELPER_BYTES * (helpers + split))
-    time = (_BLOCK_TIME * blocks[plans] @ rows + _NODE_TIME * (3 * split + 2 * helpers)) * bool(matrix.product)
+    if not matrix.product:
+        return Menu(formats, plans, size, np.zeros_like(size))
+    time = _BLOCK_TIME * blocks[plans] @ rows + _NODE_TIME * (3 * split + 2 * helpers)
     if matrix.is_in_encoder and options.per_channel:
-        work = [
-            f.blocks(matrix.columns) * f.block * (_PER_CHANNEL_TIME if f.is_per_channel else _BLOCKWISE_TIME)
-            for f in formats
-        ]
-        time = time + np.array(work)[plans] @ rows
+        block_work = [fmt.block * (_PER_CHANNEL_TIME if fmt.is_per_channel else _BLOCKWISE_TIME) for fmt in formats]
+        time = time + (blocks * block_work)[plans] @ rows
     return Menu(formats, plans, size, time)
+
+
+def total(by_plan: Sequence[np.ndarray], chosen: Sequence[int | np.intp]) -> float:
+    """A figure, such as size or loss, summed over the chosen plan of each matrix."""
+    return sum(figures[plan] for figures, plan in zip(by_plan, chosen, strict=True))
 
 
 def smallest_size(menus: Sequence[Menu]) -> int:
@@ -112,8 +124,9 @@ def smallest_size(menus: Sequence[Menu]) -> int:
 
 def within_size(menus: Sequence[Menu], losses: Sequence[np.ndarray], size: float) -> list[int]:
     """The plan for each matrix that is best for the bytes. Speed only decides between near equals."""
-    sizes, costs = [menu.size for menu in menus], [menu.size + _TIE_BREAK * menu.time for menu in menus]
-    affordable = sum(own[cost.argmin()] for own, cost in zip(sizes, costs, strict=True)) <= size
+    sizes = [menu.size for menu in menus]
+    costs = [menu.size + _TIE_BREAK * menu.time for menu in menus]
+    affordable = total(sizes, [cost.argmin() for cost in costs]) <= size
     return _allocate(losses, costs if affordable else sizes, sizes, size)
 
 
@@ -122,7 +135,7 @@ def within_headroom(menus: Sequence[Menu], losses: Sequence[np.ndarray], headroo
     costs = [menu.size + menu.time for menu in menus]
     for share in np.linspace(0, headroom, _HEADROOM_STEPS + 1)[1:] if enough else [headroom]:
         chosen = _allocate(losses, costs, costs, (1 + share) * sum(cost.min() for cost in costs))
-        if sum(loss[plan] for loss, plan in zip(losses, chosen, strict=True)) <= enough:
+        if total(losses, chosen) <= enough:
             break
     return chosen
 
@@ -135,17 +148,14 @@ def _allocate(
     def choose(price: float) -> list[int]:
         return [int((loss + price * cost).argmin()) for loss, cost in zip(losses, costs, strict=True)]
 
-    def spare(chosen: list[int]) -> float:
-        return budget - sum(charge[plan] for charge, plan in zip(charges, chosen, strict=True))
-
     low, high = 1e-30, 1e10
     for _ in range(40):
         middle = (low * high) ** 0.5
-        low, high = (low, middle) if spare(choose(middle)) >= 0 else (middle, high)
+        low, high = (low, middle) if total(charges, choose(middle)) <= budget else (middle, high)
     chosen = choose(high)
     # The next upgrade was too large to fit, but smaller ones that are nearly as good may.
     for price in high * np.geomspace(1, 0.25, 24):
-        for at, plan in enumerate(choose(price)):
-            if plan != chosen[at] and charges[at][plan] - charges[at][chosen[at]] <= spare(chosen):
-                chosen[at] = plan
+        for index, (charge, plan) in enumerate(zip(charges, choose(price), strict=True)):
+            if plan != chosen[index] and charge[plan] - charge[chosen[index]] <= budget - total(charges, chosen):
+                chosen[index] = plan
     return chosen

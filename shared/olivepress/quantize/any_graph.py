@@ -1,4 +1,4 @@
-"""Decide what happens to each product of a graph, without reading a weight."""
+"""Quantize any graph, uncalibrated: `survey` picks the products without reading a weight, and `rewrite` rounds them."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,7 +18,8 @@ from olivepress.quantize.options import GraphOptions
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 # The first with blocks and 4 bits in DequantizeLinear.
-_QDQ_OPSET, _QDQ_IR_VERSION = 21, 10
+_QDQ_OPSET = 21
+_QDQ_IR_VERSION = 10
 
 
 @dataclass(frozen=True)
@@ -49,31 +50,40 @@ class Survey:
     skipped: Counter[str] = field(default_factory=Counter)
     chosen: dict[Weight, list[ir.Node]] = field(default_factory=dict)
 
-    @property
-    def nodes(self) -> set[ir.Node]:
-        return {node for nodes in self.chosen.values() for node in nodes}
+
+def allow_qdq(model: ir.Model) -> None:
+    if (opset := model.opset_imports.get("", _QDQ_OPSET)) < _QDQ_OPSET:
+        from onnxscript import version_converter
+
+        version_converter.convert_version(model, _QDQ_OPSET, fallback=True)
+        if model.opset_imports[""] != _QDQ_OPSET:
+            message = f"QDQ needs opset {_QDQ_OPSET}, and the graph's {opset} does not convert. Use QOperator."
+            raise OlivepressError(message)
+    model.ir_version = max(model.ir_version, _QDQ_IR_VERSION)
 
 
 def survey(graph: ir.Graph, options: GraphOptions) -> Survey:
     products = [node for node in graph.all_nodes() if node.op_type in ("MatMul", "Gemm") and not node.domain]
     _require_matches(list(map(label, products)), options)
-    found = Survey(len(products))
+    plan = Survey(len(products))
     for node in products:
         name = label(node)
         is_named = name in options.exclude_nodes or any(pattern in name for pattern in options.exclude_patterns)
         if is_named or (options.include_nodes and name not in options.include_nodes):
-            found.excluded += 1
-        elif isinstance(weight := _weight_of(node, options), str):
-            if name in options.include_nodes:
-                raise UsageError(f"{name} is to be included, but {weight}.")
-            found.skipped[weight] += 1
-        else:
-            found.chosen.setdefault(weight, []).append(node)
-            found.foldable += weight.value is not node.inputs[1]
-    if not found.chosen:
-        reasons = [f"{found.excluded} are excluded", *(f"in {count}, {why}" for why, count in found.skipped.items())]
-        raise OlivepressError(f"Nothing would be quantized. Of {found.products} MatMuls, {'; '.join(reasons)}.")
-    return found
+            plan.excluded += 1
+            continue
+        match _weight_of(node, options):
+            case Weight() as weight:
+                plan.chosen.setdefault(weight, []).append(node)
+                plan.foldable += weight.value is not node.inputs[1]
+            case reason if name in options.include_nodes:
+                raise UsageError(f"{name} is to be included, but {reason}.")
+            case reason:
+                plan.skipped[reason] += 1
+    if not plan.chosen:
+        reasons = [f"{plan.excluded} are excluded", *(f"in {count}, {why}" for why, count in plan.skipped.items())]
+        raise OlivepressError(f"Nothing would be quantized. Of {plan.products} MatMuls, {'; '.join(reasons)}.")
+    return plan
 
 
 def _require_matches(names: list[str], options: GraphOptions) -> None:
@@ -88,7 +98,7 @@ def _require_matches(names: list[str], options: GraphOptions) -> None:
 
 def _weight_of(node: ir.Node, options: GraphOptions) -> Weight | str:
     """Or why there is none."""
-    attrs, (value, is_transposed) = edit.attributes(node), edit.weight_of(node)
+    value, is_transposed = edit.weight_of(node)
     if value is not node.inputs[1] and not options.fold_transposed_weights:
         return "the weight is behind a Transpose, and folding is off"
     if not edit.is_constant(value):
@@ -99,12 +109,13 @@ def _weight_of(node: ir.Node, options: GraphOptions) -> Weight | str:
         return "the weight is not a matrix"
     if edit.tensor_of(value).dtype not in _FLOATS:
         return f"the weight is {edit.tensor_of(value).dtype.name.lower()}"
-    return Weight(value, is_transposed, attrs.get("alpha", 1.0))
+    return Weight(value, is_transposed, edit.attributes(node).get("alpha", 1.0))
 
 
 def summary(graph: ir.Graph, found: Survey, options: GraphOptions) -> dict[str, Any]:
     """Bytes are those of the graph's constants."""
-    nodes, values = found.nodes, {weight.value for weight in found.chosen}
+    nodes = {node for users in found.chosen.values() for node in users}
+    values = {weight.value for weight in found.chosen}
     freed = {value for value in values if _only_feeds(value, nodes)}
     before = constant_bytes(graph)
     added = sum(_stored_bytes(weight, options) for weight in found.chosen)
@@ -129,7 +140,8 @@ def _only_feeds(value: ir.Value, nodes: set[ir.Node]) -> bool:
 
 
 def _stored_bytes(weight: Weight, options: GraphOptions) -> int:
-    (inputs, outputs), blocks = weight.shape, -(-weight.shape[0] // options.block_size)
+    inputs, outputs = weight.shape
+    blocks = -(-inputs // options.block_size)
 
     def packed(count: int) -> int:
         return -(-count * options.bits // 8)
@@ -138,7 +150,7 @@ def _stored_bytes(weight: Weight, options: GraphOptions) -> int:
         codes, zeros = packed(inputs * outputs), packed(blocks * outputs)
     else:
         codes, zeros = outputs * packed(blocks * options.block_size), outputs * packed(blocks)
-    return codes + blocks * outputs * int(weight.dtype.itemsize) + zeros * (not options.symmetric)
+    return codes + blocks * outputs * int(weight.dtype.itemsize) + (0 if options.symmetric else zeros)
 
 
 def rewrite(model: ir.Model, found: Survey, options: GraphOptions) -> None:
@@ -162,31 +174,18 @@ def rewrite(model: ir.Model, found: Survey, options: GraphOptions) -> None:
     io.name_what_is_new(list(model.graph.all_nodes()))
 
 
-def allow_qdq(model: ir.Model) -> None:
-    if model.opset_imports.get("", _QDQ_OPSET) < _QDQ_OPSET:
-        from onnxscript import version_converter
-
-        before = model.opset_imports[""]
-        version_converter.convert_version(model, _QDQ_OPSET, fallback=True)
-        if model.opset_imports[""] != _QDQ_OPSET:
-            raise OlivepressError(
-                f"QDQ needs opset {_QDQ_OPSET}, and the graph's {before} does not convert. Use QOperator."
-            )
-    model.ir_version = max(model.ir_version, _QDQ_IR_VERSION)
-
-
 def _tensors(weight: Weight, options: GraphOptions) -> dict[str, ir.TensorProtocol]:
-    data, bits = edit.tensor_of(weight.value).numpy(), options.bits
+    bits = options.bits
+    data = edit.tensor_of(weight.value).numpy()
+    rows = data if weight.is_transposed else data.T
     try:
-        codes, scales, zeros = round_blocks(
-            data if weight.is_transposed else data.T, bits, options.block_size, options.symmetric
-        )
+        codes, scales, zeros = round_blocks(rows, bits, options.block_size, options.symmetric)
     except OlivepressError as error:
         raise OlivepressError(f"The weight {weight.value.name} {error}.") from None
     scales = (scales * weight.factor).astype(weight.dtype.numpy())
     if options.quant_format == "QOperator":
-        tensors = {"codes": codes, "scales": scales} | ({} if options.symmetric else {"zeros": pack(zeros, bits)})
-        return {kind: ir.Tensor(own) for kind, own in tensors.items()}
+        arrays = {"codes": codes, "scales": scales} | ({} if options.symmetric else {"zeros": pack(zeros, bits)})
+        return {kind: ir.Tensor(array) for kind, array in arrays.items()}
     dtype = ir.DataType[f"{'' if options.symmetric else 'U'}INT{bits}"]
 
     def integers(values: np.ndarray) -> ir.TensorProtocol:
@@ -197,8 +196,8 @@ def _tensors(weight: Weight, options: GraphOptions) -> dict[str, ir.TensorProtoc
         return ir.PackedTensor(flat, dtype, shape=ir.Shape(values.T.shape))
 
     whole = unpack(codes, bits).reshape(len(codes), -1)[:, : weight.shape[0]]
-    found = {"codes": integers(whole), "scales": ir.Tensor(np.ascontiguousarray(scales.T))}
-    return found | ({} if options.symmetric else {"zeros": integers(zeros)})
+    tensors = {"codes": integers(whole), "scales": ir.Tensor(np.ascontiguousarray(scales.T))}
+    return tensors if options.symmetric else tensors | {"zeros": integers(zeros)}
 
 
 def _add(graph: ir.Graph, name: str, tensor: ir.TensorProtocol, taken: set[str]) -> ir.Value:
@@ -206,12 +205,15 @@ def _add(graph: ir.Graph, name: str, tensor: ir.TensorProtocol, taken: set[str])
         name += "_"
     taken.add(name)
     tensor.name = name
-    graph.register_initializer(value := ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor))
+    value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
+    graph.register_initializer(value)
     return value
 
 
 def _replace(node: ir.Node, weight: Weight, stored: list[ir.Value], options: GraphOptions) -> None:
-    build, attrs, x = Builder(node, label(node)), edit.attributes(node), operand(node, 0)
+    build = Builder(node, label(node))
+    attrs = edit.attributes(node)
+    x = operand(node, 0)
     if attrs.get("transA"):
         x = build.op("Transpose", x, perm=[1, 0])
     if options.quant_format == "QDQ":
@@ -227,10 +229,10 @@ def _replace(node: ir.Node, weight: Weight, stored: list[ir.Value], options: Gra
 
 
 def _drop_if_unused(value: ir.Value) -> None:
-    producer, graph = value.producer(), value.graph
+    graph = value.graph
     if value.uses() or value.is_graph_output() or not isinstance(graph, ir.Graph):
         return
-    if producer is None:
+    if (producer := value.producer()) is None:
         del graph.initializers[value.name or ""]
     else:
         sources = list(filter(None, producer.inputs))

@@ -14,7 +14,7 @@ from olivepress.basics.progress import track
 from olivepress.graph.nbits import Blocks
 from olivepress.quantize.grid import dequantize
 from olivepress.quantize.matrices import Matrix
-from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, joined
+from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, joined, moved
 from olivepress.quantize.step_cache import StepCache
 
 _LEARNING_RATE = 5e-4
@@ -44,9 +44,8 @@ class _Student(FloatWeights):
         rows = []
         for part, gain in zip(self.rounded[matrix], self.gains[matrix], strict=True):
             codes, scales, zeros = (torch.from_numpy(x).to(self.device) for x in (part.codes, part.scales, part.zeros))
-            rows.append(
-                dequantize(codes, scales * _factor(part, gain), zeros, part.format, matrix.columns).to(self.dtype)
-            )
+            tuned = scales * _factor(part, gain)
+            rows.append(dequantize(codes, tuned, zeros, part.format, matrix.columns).to(self.dtype))
         return torch.cat(rows)
 
     def dense(self, matrix: Matrix) -> Tensor:
@@ -71,26 +70,26 @@ def distill_scales(
     """Changes `rounded`, unless windows that were held back say that the tuning did not help."""
     held_back = max(1, len(windows) // _HELD_BACK_SHARE)
     training, checking = windows[:-held_back] or windows, windows[-held_back:]
-    student, teacher = _Student(rounded, program.device), FloatWeights(program.device, fast_dtype(program.device))
-    gains = [gain for own in student.gains.values() for gain in own]
+    student = _Student(rounded, program.device)
+    teacher = FloatWeights(program.device, student.dtype)
+    gains = [gain for matrix_gains in student.gains.values() for gain in matrix_gains]
     optimizer = torch.optim.Adam(gains, _LEARNING_RATE, betas=(0.9, 0.98), eps=1e-12)
     key = f"distilled-{key_of([[repr(part.format) for part in parts] for parts in rounded.values()])}"
 
-    def held_back_kl() -> float:
-        losses = []
-        for window in checking:
-            got, want = (
-                _forward(program, window, side)[-1][program.output].float().cpu() for side in (student, teacher)
-            )
-            losses.append(mean_kl(want.numpy(), got.numpy()))
-        return sum(losses) / held_back
+    def logits(feeds: Tensors, weights: FloatWeights) -> Tensor:
+        return _forward(program, feeds, weights)[-1][program.output]
 
-    before, steps = held_back_kl(), max(1, min(count, 2 * len(training)) // _WINDOWS_PER_STEP)
+    def window_kl(window: Tensors) -> float:
+        got, want = (logits(window, weights).float().cpu().numpy() for weights in (student, teacher))
+        return mean_kl(want, got)
+
+    before = sum(map(window_kl, checking)) / held_back
     student.release()
+    steps = max(1, min(count, 2 * len(training)) // _WINDOWS_PER_STEP)
     for step in track(range(_restore(step_cache, key, gains, optimizer), steps), "Distilling scales"):
-        picked = [training[(step * _WINDOWS_PER_STEP + at) % len(training)] for at in range(_WINDOWS_PER_STEP)]
+        picked = [training[(step * _WINDOWS_PER_STEP + offset) % len(training)] for offset in range(_WINDOWS_PER_STEP)]
         for batch in joined(picked):
-            gradients: Any = partial(_kl_gradient, target=_forward(program, batch, teacher)[-1][program.output])
+            gradients: Any = partial(_kl_gradient, target=logits(batch, teacher))
             inputs = _forward(program, batch, student, stages=len(program.stages) - 1)
             for stage in reversed(program.stages):
                 gradients = program.backward(stage, inputs.pop(), student, gradients)
@@ -99,17 +98,15 @@ def distill_scales(
         optimizer.step()
         optimizer.zero_grad()
         if (step + 1) % _STEPS_BETWEEN_SAVES == 0 or step + 1 == steps:
-            state = {f"{at}.{name}": x for at, gain in enumerate(gains) for name, x in optimizer.state[gain].items()}
-            step_cache[key] = state | {str(at): gain for at, gain in enumerate(gains)}
-    after = held_back_kl()
+            states = [optimizer.state[gain] for gain in gains]
+            saved = {f"{index}.{name}": state[name] for index, state in enumerate(states) for name in state}
+            step_cache[key] = saved | {str(index): gain for index, gain in enumerate(gains)}
+    after = sum(map(window_kl, checking)) / held_back
     if after < before:
         for matrix, parts in rounded.items():
-            parts[:] = [
-                replace(
-                    part, scales=(part.scales * _factor(part, gain.detach()).cpu().numpy()).astype(part.scales.dtype)
-                )
-                for part, gain in zip(parts, student.gains[matrix], strict=True)
-            ]
+            for index, (part, gain) in enumerate(zip(parts, student.gains[matrix], strict=True)):
+                scales = part.scales * _factor(part, gain.detach()).cpu().numpy()
+                parts[index] = replace(part, scales=scales.astype(part.scales.dtype))
     return {"steps": steps, "kl_before": round(before, 5), "kl_after": round(after, 5), "kept": after < before}
 
 
@@ -118,17 +115,17 @@ def _restore(step_cache: StepCache, key: str, gains: list[Tensor], optimizer: to
     if key not in step_cache:
         return 0
     saved = step_cache[key]
-    for at, gain in enumerate(gains):
-        gain.data.copy_(saved[str(at)])
-        optimizer.state[gain] = {name: saved[f"{at}.{name}"].clone() for name in ("step", "exp_avg", "exp_avg_sq")}
-        optimizer.state[gain]["step"] = optimizer.state[gain]["step"].cpu()
+    for index, gain in enumerate(gains):
+        gain.data.copy_(saved[str(index)])
+        state = {name: saved[f"{index}.{name}"].clone() for name in ("step", "exp_avg", "exp_avg_sq")}
+        optimizer.state[gain] = state | {"step": state["step"].cpu()}
     return int(saved["0.step"])
 
 
 @torch.no_grad()
 def _forward(program: Program, feeds: Tensors, weights: FloatWeights, stages: int | None = None) -> list[Tensors]:
     """The inputs of each stage, then the results of the last."""
-    values = [{name: x.to(program.device) for name, x in feeds.items()}]
+    values = [moved(feeds, program.device)]
     for stage in program.stages[:stages]:
         values.append(program.run(stage, values[-1], weights))
         if len(program.stages) > 1:

@@ -27,7 +27,8 @@ def rows_at_once(weight: Tensor) -> int:
 
 def choose_scales(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Tensor, Tensor]:
     """Scales and zero points, [rows, blocks]. Each block is clipped as far as pays, given each column's cost."""
-    top, middle, cost = 2**fmt.bits - 1, 2 ** (fmt.bits - 1), _in_blocks(cost / cost.max(), fmt)
+    top, middle = 2**fmt.bits - 1, 2 ** (fmt.bits - 1)
+    cost = _in_blocks(cost / cost.max(), fmt)
     chosen = []
     for rows in weight.split(rows_at_once(weight)):
         blocks = _in_blocks(rows, fmt)
@@ -43,7 +44,8 @@ def choose_scales(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Tensor, Te
         if fmt.group:
             scales = scales * _HELPER_CLIP[fmt.block]
         elif fmt.bits < 8:
-            clips, losses = torch.tensor(_CLIPS).to(weight), []
+            clips = torch.tensor(_CLIPS).to(weight)
+            losses = []
             for clip in clips:
                 exact = blocks / (scales * clip)
                 error = exact.round().clamp_(-zeros, top - zeros).sub_(exact)
@@ -61,9 +63,11 @@ def grid_of(scales: Tensor, zeros: Tensor, fmt: Format, columns: int) -> Tensor:
     if not fmt.group:
         return torch.stack([scales[column // fmt.block], zeros[column // fmt.block]])
     group = column // fmt.group
-    own, helper = (column + group) // fmt.block, (group * (fmt.group + 1) + fmt.group) // fmt.block
+    block = (column + group) // fmt.block
+    helper_block = (group * (fmt.group + 1) + fmt.group) // fmt.block
     shifts = torch.tensor(HELPER_SHIFTS[fmt.group]).to(scales)[column % fmt.group, None]
-    return torch.stack([scales[own], zeros[own], shifts * scales[helper] / scales[own], zeros[helper]])
+    steps = scales[block]
+    return torch.stack([steps, zeros[block], shifts * scales[helper_block] / steps, zeros[helper_block]])
 
 
 def snap(target: Tensor, grid: Tensor, cost: Tensor, top: int, codes: Tensor) -> Tensor:
@@ -87,27 +91,30 @@ def snap(target: Tensor, grid: Tensor, cost: Tensor, top: int, codes: Tensor) ->
 
 def to_blocks(codes: Tensor, scales: Tensor, zeros: Tensor, fmt: Format) -> Blocks:
     """From the codes that `snap` wrote, as [field, columns, rows]."""
-    own = codes[0].byte()
+    by_column = codes[0].byte()
     if fmt.group:
-        own = torch.cat([own.unflatten(0, (-1, fmt.group)), codes[1, :: fmt.group, None].byte()], 1).flatten(0, 1)
+        helpers = codes[1, :: fmt.group, None].byte()
+        by_column = torch.cat([by_column.unflatten(0, (-1, fmt.group)), helpers], 1).flatten(0, 1)
     stored = zeros.byte().repeat_interleave(fmt.block, 1)
-    stored[:, : len(own)] = own.T
-    parts = stored.view(len(stored), -1, fmt.block), scales.half(), zeros.byte()
-    return Blocks(fmt, *(x.cpu().numpy() for x in parts))
+    stored[:, : len(by_column)] = by_column.T
+    fields = stored.view(len(stored), -1, fmt.block), scales.half(), zeros.byte()
+    return Blocks(fmt, *(tensor.cpu().numpy() for tensor in fields))
 
 
 def round_to_nearest(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Blocks, Tensor]:
     """Each group on its own. Also returns the squared error of each row, weighted by `cost`."""
     scales, zeros = choose_scales(weight, fmt, cost)
-    columns, size, at_once = weight.shape[1], fmt.group or 1, rows_at_once(weight)
 
     def by_group(x: Tensor) -> Tensor:
-        return x.unflatten(-2, (-1, size)).transpose(-3, -2)
+        return x.unflatten(-2, (-1, fmt.group or 1)).transpose(-3, -2)
 
+    weights = by_group(cost[:, None])
+    pieces = (tensor.split(rows_at_once(weight)) for tensor in (weight, scales, zeros))
     all_codes, errors = [], []
-    for rows, *own in zip(weight.split(at_once), scales.split(at_once), zeros.split(at_once), strict=True):
-        grid, target = grid_of(own[0], own[1], fmt, columns), by_group(rows.T.contiguous())
-        codes, weights = torch.empty_like(grid[:2]), by_group(cost[:, None])
+    for rows, row_scales, row_zeros in zip(*pieces, strict=True):
+        grid = grid_of(row_scales, row_zeros, fmt, weight.shape[1])
+        target = by_group(rows.T.contiguous())
+        codes = torch.empty_like(grid[:2])
         values = snap(target, by_group(grid), weights / cost.max(), 2**fmt.bits - 1, by_group(codes))
         errors.append(values.sub_(target).square_().mul_(weights).sum((0, 1)))
         all_codes.append(codes[: 2 if fmt.group else 1].byte())

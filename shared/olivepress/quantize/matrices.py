@@ -53,20 +53,21 @@ class Matrix:
 
 def find_matrices(graph: ir.Graph, split_vocabulary: bool = True) -> list[Matrix]:
     """In the order of the graph. A weight with any use that is not understood stays in float."""
-    tied, matrices = tied_table(graph), []
+    tied = tied_table(graph)
     decoded = edit.downstream(graph, (value for value in graph.inputs if value.name == "input_ids"))
 
     def vocabulary_parts(rows: int) -> list[range]:
         cuts = {int(rows * share) // _SMALLEST_CUT * _SMALLEST_CUT for share in _VOCABULARY_CUTS if split_vocabulary}
         return _runs(sorted(cuts - {0} | {rows}))
 
+    matrices = []
     for lookup in token_lookups(graph):
         table = operand(lookup, 0)
         if table.is_initializer() and edit.sole_consumer(table):
             matrices.append(Matrix(table, None, lookup, vocabulary_parts(edit.shape_of(table)[0]), True))
     vocabulary = graph.outputs[0].shape[-1] if ends_in_logits(graph) and graph.outputs[0].shape else None
     # Calibration can say nothing about a product that the logits do not depend on.
-    measured = {node for node in needed_nodes(graph) if edit.is_linear(node)}
+    measured = {node for node in _needed_nodes(graph) if edit.is_linear(node)}
     products = [node for node in graph if node in measured and min(edit.shape_of(operand(node, 1))) >= _SMALLEST_SIDE]
     for node in products:
         weight = operand(node, 1)
@@ -85,7 +86,7 @@ def ends_in_logits(graph: ir.Graph) -> bool:
     return graph.outputs[0].name == "logits"
 
 
-def needed_nodes(graph: ir.Graph) -> set[ir.Node]:
+def _needed_nodes(graph: ir.Graph) -> set[ir.Node]:
     """Those that the graph's first output depends on."""
     needed = {graph.outputs[0].producer()}
     for node in reversed(graph):

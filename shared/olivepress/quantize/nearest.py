@@ -17,20 +17,22 @@ def round_blocks(
     weight: np.ndarray, bits: int, block: int, symmetric: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """From [outputs, inputs] in any memory order: packed codes, and scales and zero points as [outputs, blocks]."""
-    outputs, blocks = len(weight), -(-weight.shape[1] // block)
+    outputs, inputs = weight.shape
+    blocks = -(-inputs // block)
     codes = np.empty((outputs, blocks, block * bits // 8), np.uint8)
     scales, zeros = np.empty((outputs, blocks), np.float32), np.empty((outputs, blocks), np.uint8)
     # A piece follows the order in memory: whole rows, or a few blocks of many rows.
-    height = max(1, _WEIGHTS_IN_CACHE // (weight.shape[1] if weight.flags.c_contiguous else block))
+    height = max(1, _WEIGHTS_IN_CACHE // (inputs if weight.flags.c_contiguous else block))
     width = blocks if weight.flags.c_contiguous else max(1, height // outputs)
 
     def round_piece(corner: tuple[int, int]) -> None:
-        rows, own = slice(corner[1], corner[1] + height), slice(corner[0], corner[0] + width)
-        piece = weight[rows, own.start * block : own.stop * block].astype(np.float32, copy=False)
+        left, top = corner
+        rows, span = slice(top, top + height), slice(left, left + width)
+        piece = weight[rows, span.start * block : span.stop * block].astype(np.float32, copy=False)
         if piece.shape[1] % block:
             piece = np.pad(piece, ((0, 0), (0, -piece.shape[1] % block)))
-        found, scales[rows, own], zeros[rows, own] = _round(piece.reshape(len(piece), -1, block), bits, symmetric)
-        codes[rows, own] = pack(found, bits)
+        levels, scales[rows, span], zeros[rows, span] = _round(piece.reshape(len(piece), -1, block), bits, symmetric)
+        codes[rows, span] = pack(levels, bits)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(round_piece, itertools.product(range(0, blocks, width), range(0, outputs, height))))
@@ -44,7 +46,8 @@ def _round(blocks: np.ndarray, bits: int, symmetric: bool) -> tuple[np.ndarray, 
         raise OlivepressError("has values that are infinite or NaN")
     if symmetric:
         # There is one more negative code than positive, and the scale's sign turns it to the longer side.
-        step, zeros = np.where(high > -low, high, np.minimum(low, -_TINY)) / -middle, np.full_like(low, middle)
+        step = np.where(high > -low, high, np.minimum(low, -_TINY)) / -middle
+        zeros = np.full_like(low, middle)
     else:
         step = np.maximum(high - low, _TINY) / top
         zeros = np.rint(-low / step)

@@ -19,6 +19,10 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.float16 else x
 
 
+def unsupported_operators(graph: ir.Graph) -> list[str]:
+    return sorted({node.op_type for node in graph.all_nodes()} - {*OPERATORS, "Constant", "If"})
+
+
 def _rms_norm(x: Tensor, gain: Tensor, *, epsilon: float = 1e-5, **_: Any) -> Tensor:
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain
@@ -30,9 +34,7 @@ def _layer_norm(x: Tensor, gain: Tensor, shift: Optional = None, *, epsilon: flo
 
 def _skip_norm(norm: Callable[..., Tensor], parameters: int) -> Callable[..., tuple[Optional, ...]]:
     def run(x: Tensor, skip: Tensor, *rest: Optional, epsilon: float = 1e-12, **_: Any) -> tuple[Optional, ...]:
-        total = x.float() + skip
-        for bias in rest[parameters:]:
-            total = total if bias is None else total + bias
+        total = sum((bias for bias in rest[parameters:] if bias is not None), start=x.float() + skip)
         return norm(total, *rest[:parameters], epsilon=epsilon), None, None, total
 
     return run
@@ -52,7 +54,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
 def _rotary_embedding(x: Tensor, *tables: Tensor, interleaved: int = 0, num_heads: int = 0, **_: Any) -> Tensor:
     """The standard operator takes positions last and Microsoft's takes them first."""
     cos, sin = (table for table in tables if table.is_floating_point())
-    for positions in (table for table in tables if not table.is_floating_point()):
+    positions = next((table for table in tables if not table.is_floating_point()), None)
+    if positions is not None:
         cos, sin = cos[positions], sin[positions]
     if x.ndim == 4:
         return _rotate(x, cos[:, None], sin[:, None], interleaved)
@@ -63,7 +66,8 @@ def _rotary_embedding(x: Tensor, *tables: Tensor, interleaved: int = 0, num_head
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Optional, causal: bool, window: int, scale: float | None, softcap: float
 ) -> Tensor:
-    q, k, v, length = q.float(), k.float(), v.float(), q.shape[2]
+    q, k, v = q.float(), k.float(), v.float()
+    length = q.shape[2]
     scale = scale or q.shape[-1] ** -0.5
     if mask is None and not softcap and not 0 < window < length:
         # PyTorch's lean kernel needs values as wide as the keys.
@@ -115,9 +119,8 @@ def _multi_head_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Optional, num_
 
 def _convolve(x: Tensor, weight: Tensor, bias: Optional = None, **attrs: Any) -> Tensor:
     padded = _pad(x, torch.tensor(attrs.get("pads", [0] * 4)))
-    return functional.conv2d(
-        padded, weight, bias, attrs.get("strides", 1), 0, attrs.get("dilations", 1), attrs.get("group", 1)
-    )
+    strides, dilations, groups = (attrs.get(name, 1) for name in ("strides", "dilations", "group"))
+    return functional.conv2d(padded, weight, bias, strides, 0, dilations, groups)
 
 
 def _pad(x: Tensor, pads: Tensor) -> Tensor:
@@ -134,8 +137,9 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 def _slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Optional = None, steps: Optional = None) -> Tensor:
     index = [slice(None)] * x.ndim
-    for at, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        index[at if axes is None else int(axes[at])] = slice(start, end, 1 if steps is None else int(steps[at]))
+    for entry, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        axis = entry if axes is None else int(axes[entry])
+        index[axis] = slice(start, end, 1 if steps is None else int(steps[entry]))
     return x[tuple(index)]
 
 

@@ -25,16 +25,15 @@ class QuantizeWeights(GraphPass):
         from olivepress.quantize.pipeline import Job, quantize
 
         compute_rotary_tables(graph)
-        family = step.family
         calibration = None
         if options.effort != "quick":
             samples = Path(options.samples) if options.samples else None
-            calibration = family.task.calibration(step.graph, step.checkpoint, samples)
+            calibration = step.family.task.calibration(step.graph, step.checkpoint, samples)
         elif idle := [name for name in ("per_channel", "enough_kl") if getattr(options, name)]:
             say(f"Effort quick does not calibrate, so it leaves out {' and '.join(idle)}")
         head_size = genai_config.head_size(step.graph.parent)
-        job = Job(graph, step.graph, calibration, _resume_folder(step), head_size, family.reserved_bytes(step.graph))
-        return quantize(job, options)
+        reserve = step.family.reserved_bytes(step.graph)
+        return quantize(Job(graph, step.graph, calibration, _resume_folder(step), head_size, reserve), options)
 
 
 def _resume_folder(step: Step) -> Path:
@@ -57,8 +56,8 @@ class QuantizeGraph(Pass):
         model = load_graph(step.graph)
         if options.quant_format == "QDQ":
             allow_qdq(model)
-        found = survey(model.graph, options)
-        notes = summary(model.graph, found, options)
-        rewrite(model, found, options)
+        plan = survey(model.graph, options)
+        notes = summary(model.graph, plan, options)
+        rewrite(model, plan, options)
         io.save(model, step.output / io.GRAPH_FILE)
         return notes

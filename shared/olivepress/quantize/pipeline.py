@@ -3,6 +3,7 @@
 Every slow step leaves its result in a StepCache. A second size reuses the statistics, and a killed run resumes.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,27 +25,23 @@ from olivepress.quantize.allocation import Menu
 from olivepress.quantize.distill import distill_scales
 from olivepress.quantize.grid import round_to_nearest
 from olivepress.quantize.matrices import Matrix, ends_in_logits, find_matrices
+from olivepress.quantize.operators import unsupported_operators
 from olivepress.quantize.options import QuantizeOptions
-from olivepress.quantize.program import (
-    Program,
-    Tensors,
-    best_device,
-    joined,
-    tokens_in,
-    unsupported_operators,
-    window_feeds,
-)
+from olivepress.quantize.program import Program, Tensors, best_device, joined, tokens_in, window_feeds
 from olivepress.quantize.rounding import round_matrix
 from olivepress.quantize.step_cache import StepCache
 
 _WINDOWS_PER_BATCH = 2
 _WORTH_HALVING = 16384
 # The nodes that later passes add, as a share of the graph file, and in bytes.
-_GRAPH_GROWTH, _GRAPH_SLACK = 1.15, 8000
+_GRAPH_GROWTH = 1.15
+_GRAPH_SLACK = 8000
 _CURVE_POINTS = 16
+_BLOCK_FIELDS = ("codes", "scales", "zeros")
 # Without calibration there is no accuracy to spare, so more bytes are allowed and speed comes second.
 # Large models bear rounding better, and need less of that.
-_UNCALIBRATED_HEADROOM, _MOST_UNCALIBRATED_BYTES = 0.1, 60e6
+_UNCALIBRATED_HEADROOM = 0.1
+_MOST_UNCALIBRATED_BYTES = 60e6
 
 
 @dataclass
@@ -70,9 +67,8 @@ def quantize(job: Job, options: QuantizeOptions) -> dict[str, Any]:
     _require_fit(allocation.smallest_size(menus) + fixed, options.max_size)
 
     if options.effort != "quick" and (unknown := unsupported_operators(job.graph)):
-        raise OlivepressError(
-            f"Calibration cannot run the operator {unknown[0]}. Build this model with --effort quick."
-        )
+        message = f"Calibration cannot run the operator {unknown[0]}. Build this model with --effort quick."
+        raise OlivepressError(message)
     layout = [(matrix.name, len(matrix.parts)) for matrix in matrices]
     identity = key_of(job.calibration and job.calibration.identity, options.windows, options.seed, layout)
     step_cache = StepCache(job.cache_folder / identity, best_device())
@@ -95,9 +91,8 @@ def _quantize_matrices(
             say("Reusing the calibration of an earlier build")
         else:
             windows = _windows(job, options, step_cache)
-            starts = range(0, len(first := windows[: options.windows[0]]), _WINDOWS_PER_BATCH)
-            batches = [batch for at in starts for batch in joined(first[at : at + _WINDOWS_PER_BATCH])]
-            statistics.measure(program, matrices, batches, step_cache)
+            groups = itertools.batched(windows[: options.windows[0]], _WINDOWS_PER_BATCH, strict=False)
+            statistics.measure(program, matrices, [batch for group in groups for batch in joined(group)], step_cache)
             step_cache["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}
         measured = step_cache
         notes |= {"calibration": job.calibration.description, "tokens": int(step_cache["measured"]["tokens"])}
@@ -106,18 +101,17 @@ def _quantize_matrices(
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
     ]
     chosen = _choose(menus, losses, fixed, options)
-    formats = [[menu.formats[at] for at in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
+    formats = [[menu.formats[index] for index in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
     rounded = {
         matrix: _round(matrix, index, formats[index], measured, step_cache.device)
         for index, matrix in enumerate(track(matrices, "Rounding"))
     }
     if options.effort == "best" and ends_in_logits(job.graph):
-        notes["distillation"] = distill_scales(
-            program, rounded, _windows(job, options, step_cache), options.windows[1], step_cache
-        )
-    notes["matrices"] = [_describe(matrix, own) for matrix, own in zip(matrices, formats, strict=True)]
+        windows = _windows(job, options, step_cache)
+        notes["distillation"] = distill_scales(program, rounded, windows, options.windows[1], step_cache)
+    notes["matrices"] = list(map(_describe, matrices, formats, strict=True))
     if measured is not None:
-        notes["predicted_kl"] = float(sum(loss[plan] for loss, plan in zip(losses, chosen, strict=True)))
+        notes["predicted_kl"] = float(allocation.total(losses, chosen))
         notes["curve"] = _curve(menus, losses, fixed)
     for matrix in matrices:
         replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
@@ -172,13 +166,13 @@ def _windows(job: Job, options: QuantizeOptions, step_cache: StepCache) -> list[
     """The graph's inputs for each window."""
     if "windows" not in step_cache:
         assert job.calibration is not None
-        made = job.calibration.windows(max(options.windows), options.seed)
-        step_cache["windows"] = {f"{at}.{name}": x for at, window in enumerate(made) for name, x in window.items()}
-    given: dict[int, Tensors] = {}
-    for key, x in step_cache["windows"].items():
-        at, name = key.split(".")
-        given.setdefault(int(at), {})[name] = x
-    return [window_feeds(job.graph, window, job.head_size) for _, window in sorted(given.items())]
+        drawn = enumerate(job.calibration.windows(max(options.windows), options.seed))
+        step_cache["windows"] = {f"{index}.{name}": window[name] for index, window in drawn for name in window}
+    windows: dict[int, Tensors] = {}
+    for key, tensor in step_cache["windows"].items():
+        index, name = key.split(".")
+        windows.setdefault(int(index), {})[name] = tensor
+    return [window_feeds(job.graph, window, job.head_size) for _, window in sorted(windows.items())]
 
 
 def _part_losses(
@@ -189,7 +183,7 @@ def _part_losses(
         return step_cache[key]["losses"].cpu().numpy()
     known = [None] * len(matrix.parts) if step_cache is None else statistics.read_sensitivity(step_cache, matrix, index)
     parts = zip(matrix.read_parts(device), known, strict=True)
-    losses = torch.stack([allocation.measure_losses(weight, menu.formats, own) for weight, own in parts])
+    losses = torch.stack([allocation.measure_losses(part, menu.formats, sensitivity) for part, sensitivity in parts])
     if step_cache is not None:
         step_cache[key] = {"losses": losses}
     return losses.cpu().numpy()
@@ -204,16 +198,12 @@ def _round(
     keys = [f"rounded-{index}-{part}-{key_of(repr(fmt))}" for part, fmt in enumerate(formats)]
     if not all(key in step_cache for key in keys):
         known = statistics.read_sensitivity(step_cache, matrix, index)
-        for key, weight, fmt, own in zip(keys, matrix.read_parts(device), formats, known, strict=True):
+        for key, weight, fmt, sensitivity in zip(keys, matrix.read_parts(device), formats, known, strict=True):
             if key not in step_cache:
-                blocks = round_matrix(weight, fmt, own)
-                step_cache[key] = {
-                    name: torch.from_numpy(getattr(blocks, name)) for name in ("codes", "scales", "zeros")
-                }
-    return [
-        Blocks(fmt, **{name: x.cpu().numpy() for name, x in step_cache[key].items()})
-        for key, fmt in zip(keys, formats, strict=True)
-    ]
+                blocks = round_matrix(weight, fmt, sensitivity)
+                step_cache[key] = {name: torch.from_numpy(getattr(blocks, name)) for name in _BLOCK_FIELDS}
+    saved = ({name: tensor.cpu().numpy() for name, tensor in step_cache[key].items()} for key in keys)
+    return [Blocks(fmt, **fields) for fmt, fields in zip(formats, saved, strict=True)]
 
 
 def _describe(matrix: Matrix, formats: list[Format]) -> dict[str, Any]:
@@ -231,6 +221,7 @@ def _curve(menus: Sequence[Menu], losses: Sequence[np.ndarray], fixed: int) -> l
     points = []
     for ratio in np.linspace(1.02, 1.5, _CURVE_POINTS):
         chosen = allocation.within_size(menus, losses, ratio * allocation.smallest_size(menus))
-        size, loss = np.sum([(m.size[plan], own[plan]) for m, own, plan in zip(menus, losses, chosen, strict=True)], 0)
+        by_matrix = [(menu.size[plan], loss[plan]) for menu, loss, plan in zip(menus, losses, chosen, strict=True)]
+        size, loss = np.sum(by_matrix, 0)
         points.append((round((size + fixed) / 1e6, 2), float(f"{loss:.3g}")))
     return points

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from olivepress.graph import edit
+from olivepress.graph.edit import is_constant
 from olivepress.graph.feeds import FIRST_SCORED, prompt_feeds
 from olivepress.quantize.matrices import Matrix
 from olivepress.quantize.operators import OPERATORS, widened
@@ -60,15 +61,16 @@ def joined(windows: Sequence[Tensors]) -> list[Tensors]:
     return [{name: torch.cat([window[name] for window in run]) for name in run[0]} for run in runs]
 
 
-def unsupported_operators(graph: ir.Graph) -> list[str]:
-    return sorted({node.op_type for node in graph.all_nodes()} - {*OPERATORS, "Constant", "If"})
+def moved(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
 class FloatWeights:
     """The graph's own matrices, read on first use. Subclasses watch them or stand in for them."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self._loaded: dict[Matrix, Tensor] = {}
 
     def dense(self, matrix: Matrix) -> Tensor:
@@ -98,27 +100,27 @@ class Program:
     """The part of a graph that computes its first output, cut into stages."""
 
     def __init__(self, graph: ir.Graph, matrices: Sequence[Matrix], device: torch.device) -> None:
-        self.graph, self.device = graph, device
+        self.graph = graph
+        self.device = device
         self.output = graph.outputs[0].name or ""
-        self._matrix_at = {node: m for m in matrices for node in (m.product, m.lookup) if node is not None}
+        self._matrix_at = {node: matrix for matrix in matrices for node in (matrix.product, matrix.lookup) if node}
         self._constants: dict[ir.Value, Tensor] = {}
         self.stages = self._cut()
 
     def _operands(self, node: ir.Node) -> list[ir.Value]:
-        matrix = self._matrix_at.get(node)
-        if matrix is not None:
-            return [edit.operand(node, int(node is matrix.lookup))]
+        if matrix := self._matrix_at.get(node):
+            return [edit.operand(node, 1 if node is matrix.lookup else 0)]
         return [value for value in node.inputs if value is not None]
 
     def _cut(self) -> list[Stage]:
-        needed, size = {self.output}, 0
+        needed = {self.output}
         stages = [Stage([], [], set(needed))]
+        size = 0
         for node in reversed(self.graph):
-            made = {output.name or "" for output in node.outputs}
-            if node.op_type == "Constant" or not made & needed:
+            outputs = {output.name or "" for output in node.outputs}
+            if node.op_type == "Constant" or not outputs & needed:
                 continue
-            matrix = self._matrix_at.get(node)
-            if matrix is not None:
+            if matrix := self._matrix_at.get(node):
                 if size and size + matrix.rows * matrix.columns > WEIGHTS_PER_STAGE:
                     stages.insert(0, Stage([], [], set(needed)))
                     size = 0
@@ -126,7 +128,7 @@ class Program:
                     stages[0].matrices.insert(0, matrix)
                     size += matrix.rows * matrix.columns
             stages[0].nodes.insert(0, node)
-            needed = needed - made | {v.name or "" for v in self._operands(node) if not edit.is_constant(v)}
+            needed = needed - outputs | {value.name or "" for value in self._operands(node) if not is_constant(value)}
         return stages
 
     def constant(self, value: ir.Value) -> Tensor:
@@ -143,7 +145,7 @@ class Program:
         """Run in float32, and show each node with the live values just before its turn. Ends with the output alone."""
         nodes = [node for stage in self.stages for node in stage.nodes]
         last_user = {value.name: node for node in nodes for value in self._operands(node)}
-        values = {name: x.to(self.device) for name, x in inputs.items()}
+        values = moved(inputs, self.device)
         for node in nodes:
             yield node, values
             self._run_nodes([node], values, FloatWeights(self.device, torch.float32))
@@ -155,9 +157,9 @@ class Program:
             return values[value.name] if value.name in values else self.constant(value)
 
         for node in nodes:
-            matrix, attrs = self._matrix_at.get(node), edit.attributes(node)
+            attrs = edit.attributes(node)
             results: Any
-            if matrix is not None:
+            if matrix := self._matrix_at.get(node):
                 use = weights.look_up if node is matrix.lookup else weights.multiply
                 results = use(matrix, fetch(*self._operands(node)))
             elif node.op_type == "If":
@@ -171,14 +173,10 @@ class Program:
                     values[output.name] = result
 
     def backward(
-        self,
-        stage: Stage,
-        inputs: Tensors,
-        weights: FloatWeights,
-        gradients: Tensors | Callable[[Tensor], Tensor],
+        self, stage: Stage, inputs: Tensors, weights: FloatWeights, gradients: Tensors | Callable[[Tensor], Tensor]
     ) -> Tensors:
         """Run a stage and push gradients back through it. The last stage derives them from its output."""
-        leaves = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
+        leaves = {name: tensor.detach().requires_grad_(tensor.is_floating_point()) for name, tensor in inputs.items()}
         with torch.enable_grad():
             results = self.run(stage, leaves, weights)
         if callable(gradients):

@@ -16,11 +16,12 @@ from torch.nn import functional
 from olivepress.basics.progress import track
 from olivepress.quantize.matrices import Matrix, ends_in_logits
 from olivepress.quantize.options import BlockSize
-from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, first_scored, tokens_in
+from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, first_scored, moved, tokens_in
 from olivepress.quantize.step_cache import StepCache
 
 # Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
-_COLUMN_TEMPERING, _ROW_TEMPERING = 0.75, 0.5
+_COLUMN_TEMPERING = 0.75
+_ROW_TEMPERING = 0.5
 _EXACT_SHARE = 32
 _BLOCKS = get_args(BlockSize)
 WHOLE_TENSOR = 0
@@ -39,7 +40,7 @@ class Sensitivity:
 
 def read_sensitivity(step_cache: StepCache, matrix: Matrix, index: int) -> list[Sensitivity]:
     """One for each part, summed over the matrix's uses."""
-    uses = [step_cache[key] for use in ("product", "lookup") if (key := f"{use}-{index}") in step_cache]
+    uses = [step_cache[key] for key in (f"product-{index}", f"lookup-{index}") if key in step_cache]
     parts = []
     for part in range(len(matrix.parts)):
         columns = torch.stack([_with_trace(use[f"columns{part}"], use[f"total{part}"]) for use in uses]).sum(0)
@@ -59,35 +60,33 @@ def _with_trace(covariance: Tensor, trace: Tensor | float) -> Tensor:
 
 def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tensors], step_cache: StepCache) -> None:
     """Sweep the stages forwards, then backwards. Activations wait on disk, and finished stages are skipped."""
-    dtype, last = fast_dtype(program.device), len(program.stages) - 1
-    todo = [(at, False) for at in range(last)] + [(at, True) for at in range(last, -1, -1)]
-    todo = [(at, backwards) for at, backwards in todo if f"done-{at}-{backwards}" not in step_cache]
-    steps = [(at, backwards, batch) for at, backwards in todo for batch in range(len(batches))]
-    for at, backwards, batch in track(steps, "Measuring what each weight matters") if steps else ():
-        stage = program.stages[at]
+    last = len(program.stages) - 1
+    sweeps = [(index, False) for index in range(last)] + [(index, True) for index in range(last, -1, -1)]
+    todo = [(index, backwards) for index, backwards in sweeps if f"done-{index}-{backwards}" not in step_cache]
+    steps = [(index, backwards, batch) for index, backwards in todo for batch in range(len(batches))]
+    for index, backwards, batch in track(steps, "Measuring what each weight matters") if steps else ():
+        stage = program.stages[index]
         if batch == 0:
-            watcher = _Watcher(program.device, dtype, backwards)
-        inputs = (
-            step_cache[f"inputs-{at}-{batch}"] if at else {k: v.to(program.device) for k, v in batches[batch].items()}
-        )
+            watcher = _Watcher(program.device, fast_dtype(program.device), backwards)
+        inputs = step_cache[f"inputs-{index}-{batch}"] if index else moved(batches[batch], program.device)
         if backwards:
             fisher = partial(_fisher_probe, first=first_scored(batches[batch]))
             probe = partial(fisher if ends_in_logits(program.graph) else _feature_probe, seed=batch)
-            gradients = probe if at == last else step_cache[f"gradients-{at + 1}-{batch}"]
+            gradients = probe if index == last else step_cache[f"gradients-{index + 1}-{batch}"]
             earlier = program.backward(stage, inputs, watcher, gradients)
-            if at:
-                step_cache[f"gradients-{at}-{batch}"] = earlier
+            if index:
+                step_cache[f"gradients-{index}-{batch}"] = earlier
         else:
             with torch.no_grad():
-                step_cache[f"inputs-{at + 1}-{batch}"] = program.run(stage, inputs, watcher)
+                step_cache[f"inputs-{index + 1}-{batch}"] = program.run(stage, inputs, watcher)
         if batch == len(batches) - 1:
             tokens = sum(map(tokens_in, batches))
             for (use, matrix), sums in watcher.sums.items():
                 step_cache[f"{use}-{matrices.index(matrix)}"] = {name: total / tokens for name, total in sums.items()}
-            step_cache[f"done-{at}-{backwards}"] = {}
+            step_cache[f"done-{index}-{backwards}"] = {}
             if backwards:
-                step_cache.discard(f"inputs-{at}-")
-                step_cache.discard(f"gradients-{at + 1}-")
+                step_cache.discard(f"inputs-{index}-")
+                step_cache.discard(f"gradients-{index + 1}-")
 
 
 def _fisher_probe(logits: Tensor, seed: int, first: int = 0) -> Tensor:
@@ -122,7 +121,8 @@ class _Watcher(FloatWeights):
         if not self.watching:
             return super().multiply(matrix, x)
         x = x.to(self.dtype).view_as(x).requires_grad_()
-        y, seen = super().multiply(matrix, x), x.detach().flatten(0, -2)
+        y = super().multiply(matrix, x)
+        seen = x.detach().flatten(0, -2)
         y.register_hook(partial(self._saw_product, matrix, seen))
         x.register_hook(partial(self._saw_input, matrix, seen))
         return y
@@ -140,10 +140,8 @@ class _Watcher(FloatWeights):
             g = gradient.flatten(0, -2)[:, part.start : part.stop]
             gradient_size = _norms(g)
             stake = (input_size * gradient_size).clamp(min=_NEVER_ZERO)
-            heavy, row_weights = (
-                stake.topk(max(1, len(x) // _EXACT_SHARE)).indices,
-                input_size * stake ** (_ROW_TEMPERING - 1),
-            )
+            heavy = stake.topk(max(1, len(x) // _EXACT_SHARE)).indices
+            row_weights = input_size * stake ** (_ROW_TEMPERING - 1)
             _add(sums, f"total{index}", stake.square().sum())
             _add(sums, f"columns{index}", _weighted_gram(x, gradient_size**_COLUMN_TEMPERING, heavy))
             if matrix.is_vocabulary:
@@ -156,9 +154,10 @@ class _Watcher(FloatWeights):
                 _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
 
     def _saw_input(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
-        padded = (functional.pad(t, (0, -x.shape[1] % _BLOCKS[-1])) for t in (x.abs(), gradient.square().view_as(x)))
-        peaks, stakes = (t.view(-1, _BLOCKS[0]) for t in padded)
-        peaks, stakes, losses = peaks.amax(1).float(), stakes.sum(1).float(), []
+        padding = (0, -x.shape[1] % _BLOCKS[-1])
+        peaks = functional.pad(x.abs(), padding).view(-1, _BLOCKS[0]).amax(1).float()
+        stakes = functional.pad(gradient.square().view_as(x), padding).view(-1, _BLOCKS[0]).sum(1).float()
+        losses = []
         for _ in _BLOCKS:
             losses.append((peaks / 127).square() @ stakes / 24)
             peaks, stakes = torch.maximum(peaks[:-1:2], peaks[1::2]), stakes[:-1:2] + stakes[1::2]

@@ -14,7 +14,8 @@ class StepCache:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.device = folder, device
+        self.folder = folder
+        self.device = device
 
     def __contains__(self, key: str) -> bool:
         return (self.folder / f"{key}.safetensors").exists()

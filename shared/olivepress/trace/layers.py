@@ -1,7 +1,7 @@
 """Find each layer of a float graph again in its quantized form."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from olivepress.graph.edit import clamp_bounds, has_batch_norm, label, operand
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ROUNDED = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool")
+_CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 # No layer takes more nodes than this in any of its quantized forms.
 _MOST_NODES = 64
 
@@ -33,44 +34,35 @@ class Layer:
         node = self.twin.producer()
         if node is None or node.op_type != "DequantizeLinear" or not all(map(edit.is_constant, node.inputs[1:])):
             return None
-        scale, zero = edit.read(operand(node, 1)), edit.read(operand(node, 2)) if len(node.inputs) > 2 else np.uint8(0)
-        step, codes = float(scale.max()), np.iinfo(zero.dtype)
+        step = float(edit.read(operand(node, 1)).max())
+        zero = edit.read(operand(node, 2)) if len(node.inputs) > 2 else np.uint8(0)
+        codes = np.iinfo(zero.dtype)
         return step, step * (codes.min - int(zero.max())), step * (codes.max - int(zero.max()))
 
     def scheme(self) -> tuple[str, float | None]:
         """In words, and the scale of its output or else the median of its weights'."""
-        kinds, grid = {node.op_type: node for node in self.nodes}, self.grid()
-        scales = [edit.read(value).ravel() for value in _constants(self.nodes) if "scale" in str(value.name)]
+        grid = self.grid()
+        constants = [value for node in self.nodes for value in node.inputs if value and edit.is_constant(value)]
+        scales = [edit.read(value).ravel() for value in constants if "scale" in str(value.name)]
         scale = grid[0] if grid else float(np.median(np.abs(np.concatenate(scales)))) if scales else None
-        if blocks := [edit.attributes(node) for node in self.nodes if node.op_type == "MatMulNBits"]:
-            return "; ".join(
-                dict.fromkeys("{bits} bits, blocks of {block_size}".format(**own) for own in blocks)
-            ), scale
-        spread = "per-channel" if any(len(set(own.tolist())) > 1 for own in scales) else "per-tensor"
-        if kinds.keys() & {"MatMulInteger", "DynamicQuantizeMatMul"}:
+        if blockwise := [edit.attributes(node) for node in self.nodes if node.op_type == "MatMulNBits"]:
+            formats = (f"{attrs['bits']} bits, blocks of {attrs['block_size']}" for attrs in blockwise)
+            return "; ".join(dict.fromkeys(formats)), scale
+        spread = "per-channel" if any(len(set(array.tolist())) > 1 for array in scales) else "per-tensor"
+        if any(node.op_type in ("MatMulInteger", "DynamicQuantizeMatMul") for node in self.nodes):
             return f"dynamic int8, {spread}", scale
-        if grid or any("DequantizeLinear" in _producer_types(node) for node in self.nodes):
-            has_codes = any(
-                edit.tensor_of(own).dtype in (ir.DataType.INT8, ir.DataType.UINT8) and edit.tensor_of(own).size > 1
-                for own in _constants(self.nodes)
-            )
+        if grid or any(before.op_type == "DequantizeLinear" for node in self.nodes for before in node.predecessors()):
+            has_codes = any(tensor.dtype in _CODES and tensor.size > 1 for tensor in map(edit.tensor_of, constants))
             if has_codes or (grid and self.source.op_type in _ROUNDED):
                 return f"int8, {spread}", scale
         return "float16" if self.twin.dtype == ir.DataType.FLOAT16 else "float", None
 
 
-def _producer_types(node: ir.Node) -> set[str]:
-    return {before.op_type for before in node.predecessors()}
-
-
-def _constants(nodes: list[ir.Node]) -> list[ir.Value]:
-    return [value for node in nodes for value in node.inputs if value is not None and edit.is_constant(value)]
-
-
 def match_layers(source: ir.Graph, quantized: ir.Graph) -> list[Layer]:
     """Quantizers keep the names of values, except those between fused nodes."""
     named = {output.name: output for node in quantized for output in node.outputs}
-    varying, varying_there, layers = edit.varying_values(source), edit.varying_values(quantized), []
+    varying, varying_there = edit.varying_values(source), edit.varying_values(quantized)
+    layers = []
     for node in source:
         inputs = [value for value in node.inputs if value is not None and value in varying]
         is_weighted = node.op_type in _WEIGHTED and node.inputs[1] not in varying
@@ -78,39 +70,36 @@ def match_layers(source: ir.Graph, quantized: ir.Graph) -> list[Layer]:
             continue
         for fused, output in _followers(node):
             twin = _rounded(named.get(output.name))
-            if twin is not None and twin in varying_there and (found := _between(twin, inputs, varying_there)):
-                layer = Layer(node, output, fused, twin, *found)
-                layers += [layer] * bool(is_weighted or layer.grid())
+            if twin is not None and twin in varying_there and (subgraph := _between(twin, inputs, varying_there)):
+                layer = Layer(node, output, fused, twin, *subgraph)
+                if is_weighted or layer.grid():
+                    layers.append(layer)
                 break
     return layers
 
 
-def _followers(node: ir.Node) -> list[tuple[list[str], ir.Value]]:
+def _followers(node: ir.Node) -> Iterator[tuple[list[str], ir.Value]]:
     """Its output, and then that of each node which may have been fused into it."""
-    found: list[tuple[list[str], Any]] = [(["BatchNorm"] * has_batch_norm(node), node.outputs[0])]
-    while (after := edit.sole_consumer(found[-1][1])) is not None:
-        if not (is_relu := clamp_bounds(after)) and not (after.op_type == "Add" and edit.is_constant(after.inputs[1])):
+    fused = ["BatchNorm"] if has_batch_norm(node) else []
+    yield fused, node.outputs[0]
+    while (after := edit.sole_consumer(node.outputs[0])) is not None:
+        is_relu = clamp_bounds(after)
+        if not is_relu and not (after.op_type == "Add" and edit.is_constant(after.inputs[1])):
             break
-        found.append(([*found[-1][0], "ReLU" if is_relu else "bias"], after.outputs[0]))
-    return found
+        fused = [*fused, "ReLU" if is_relu else "bias"]
+        node = after
+        yield fused, node.outputs[0]
 
 
 def _rounded(value: ir.Value | None) -> ir.Value | None:
     """Other tools leave the name on the value before its rounding."""
-    rounding = None if value is None else edit.sole_consumer(value)
-    is_ours = (
-        value is not None and (producer := value.producer()) is not None and producer.op_type == "DequantizeLinear"
-    )
-    if (
-        rounding is not None
-        and rounding.op_type == "QuantizeLinear"
-        and not is_ours
-        and not str(rounding.name).endswith("/QuantizeLinear")
-    ):
-        return next(
-            (node.outputs[0] for node in rounding.outputs[0].consumers() if node.op_type == "DequantizeLinear"), value
-        )
-    return value
+    if value is None or (rounding := edit.sole_consumer(value)) is None or rounding.op_type != "QuantizeLinear":
+        return value
+    producer = value.producer()
+    if (producer and producer.op_type == "DequantizeLinear") or str(rounding.name).endswith("/QuantizeLinear"):
+        return value
+    readers = rounding.outputs[0].consumers()
+    return next((node.outputs[0] for node in readers if node.op_type == "DequantizeLinear"), value)
 
 
 def _between(
@@ -122,14 +111,18 @@ def _between(
         # The node that picks the last token is named after what follows it, which quantizing renames.
         return node.op_type if node.op_type == "GatherND" else label(node), value.index()
 
-    nodes, ends, frontier = dict[ir.Node, None](), dict[ir.Value, ir.Value](), [twin]
+    nodes: dict[ir.Node, None] = {}
+    ends = {}
+    frontier = [twin]
     while frontier:
         value = frontier.pop()
-        same = [own for own in inputs if own.name == value.name or made_by(own) == (made_by(value) or False)]
+        maker = made_by(value)
+        same = [source for source in inputs if source.name == value.name or (maker and made_by(source) == maker)]
         if same and value is not twin:
             ends[value] = same[0]
         elif (node := value.producer()) is not None and len(nodes) < _MOST_NODES and not edit.subgraphs_of(node):
-            frontier += [] if node in nodes else filter(None, node.inputs)
+            if node not in nodes:
+                frontier += filter(None, node.inputs)
             nodes[node] = None
         elif value in varying:
             return None

@@ -31,9 +31,8 @@ def trace_file(quantized: Path, source: Path, samples: Path | None, count: int) 
         for name, path in (("source", source), ("quantized", quantized)):
             io.save_as_it_is(load_graph(path), folder / f"{name}.onnx")
         traced = GraphTrace(folder / "source.onnx", folder / "quantized.onnx")
-        for case in track(
-            feeds_for_file(folder / "source.onnx", checkpoint_beside(source), samples, count)[0], "Tracing"
-        ):
+        cases = feeds_for_file(folder / "source.onnx", checkpoint_beside(source), samples, count)[0]
+        for case in track(cases, "Tracing"):
             traced.add(case, case)
         return _required(traced.rows())
 
@@ -44,56 +43,53 @@ def trace_bundle(
     checkpoint = checkpoint_of(source)
     inputs = family.task.trace_inputs(bundle, checkpoint, count, samples)
     cases = [{name: np.asarray(data) for name, data in case.items()} for case in inputs]
-    names = sorted(
-        plain.graph_names(bundle), key=lambda name: (name.startswith("decoder"), name.startswith("embedding"))
-    )
+    graphs = plain.graph_names(bundle)
+    names = sorted(graphs, key=lambda name: (name.startswith("decoder"), name.startswith("embedding")))
     head_size = genai_config.head_size(bundle)
     with _float_twin(family, made, configs, source, checkpoint) as twin:
         traces = {name: GraphTrace(twin / name, bundle / name) for name in names}
         for case in track(cases, "Tracing"):
             theirs, ours = dict(case), dict(case)
-            for own in traces.values():
-                found = own.add(
-                    feeds_of(own.source.graph, theirs, head_size),
-                    feeds_of(own.quantized.graph, ours, head_size),
-                )
-                theirs, ours = theirs | found[0], ours | found[1]
-        return _required([{"graph": name, **row} for name, own in traces.items() for row in own.rows()])
+            for trace in traces.values():
+                their_feeds = _feeds_of(trace.source.graph, theirs, head_size)
+                their_outputs, our_outputs = trace.add(their_feeds, _feeds_of(trace.quantized.graph, ours, head_size))
+                theirs |= their_outputs
+                ours |= our_outputs
+        return _required([{"graph": name, **row} for name, trace in traces.items() for row in trace.rows()])
 
 
 def _required(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if not rows:
-        raise OlivepressError(
-            "No layer of the float model could be found again in the quantized one. Is it the source?"
-        )
+        message = "No layer of the float model could be found again in the quantized one. Is it the source?"
+        raise OlivepressError(message)
     return rows
 
 
 @contextlib.contextmanager
 def _float_twin(
-    family: Family, made: Manifest, configs: list[Path], source: Source, checkpoint: Path
+    family: Family, manifest: Manifest, configs: list[Path], source: Source, checkpoint: Path
 ) -> Iterator[Path]:
-    plan = read_plan(configs, device_named(made.device), str(checkpoint))
-    apply_flags(plan, None, None, made.quantization.get("effort"))
+    plan = read_plan(configs, device_named(manifest.device), str(checkpoint))
+    apply_flags(plan, None, None, manifest.quantization.get("effort"))
     for config in plan.configs:
         for name, step in list(config.steps.items()):
-            ours = plan.pass_of(step)
-            if ours and ours.lossy:
-                del config.steps[name]
-            for option in ours.lossy_options if ours else ():
-                step.pop(option, None)
+            if our_pass := plan.pass_of(step):
+                if our_pass.lossy:
+                    del config.steps[name]
+                for option in our_pass.lossy_options:
+                    step.pop(option, None)
     with scratch_folder() as twin:
         with runner.run_plan(plan, family.task, checkpoint, cache_key(source)) as outcome:
             family.gather(outcome.folders, checkpoint, twin)
         yield twin
 
 
-def feeds_of(graph: ir.Graph, known: Feeds, head_size: int) -> Feeds:
+def _feeds_of(graph: ir.Graph, known: Feeds, head_size: int) -> Feeds:
     """`known` has the first values, and the outputs of the earlier graphs."""
-    given = {name.replace("present", "past"): x for name, x in known.items()}
+    given = {name.replace("present", "past"): array for name, array in known.items()}
     if DECODER_IDS in given and any(value.name == "encoder_attention_mask" for value in graph.inputs):
         given |= {"input_ids": given[DECODER_IDS], "encoder_attention_mask": np.ones_like(given["input_ids"])}
-    for value in (value for value in graph.inputs if value.name in given and len(value.shape or ()) == 2):
+    for name in [str(value.name) for value in graph.inputs if value.name in given and len(value.shape or ()) == 2]:
         # GenAI drops the batch from the audio's features on their way to the embedding graph.
-        given[str(value.name)] = given[str(value.name)].reshape(-1, given[str(value.name)].shape[-1])
+        given[name] = given[name].reshape(-1, given[name].shape[-1])
     return prompt_feeds(graph, given, head_size)
