@@ -1,6 +1,6 @@
 """What may happen to each unit of a graph: lowered, spared, or lowered more finely where sparing costs too much."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -22,28 +22,32 @@ class Choices:
     def refine(self, finer: Scheme, alike: Sequence[Unit], room: float) -> None:
         """`alike` are the finer scheme's units. Those that cost more than `room` to spare are refined."""
         costs = {tuple(unit.names): unit.cost for unit in alike}
-        large = [(at, unit) for at, unit in enumerate(self.units) if unit.cost > room and tuple(unit.names) in costs]
-        self.finer, self.refined = finer, {at: unit.cost - costs[tuple(unit.names)] for at, unit in large}
+        self.finer = finer
+        self.refined = {
+            index: unit.cost - costs[tuple(unit.names)]
+            for index, unit in enumerate(self.units)
+            if unit.cost > room and tuple(unit.names) in costs
+        }
 
     def priced(self) -> list[Unit]:
-        return [replace(unit, cost=self.refined.get(at, unit.cost)) for at, unit in enumerate(self.units)]
+        return [replace(unit, cost=self.refined.get(index, unit.cost)) for index, unit in enumerate(self.units)]
 
     def numbered(self, spared: Sequence[int]) -> list[int]:
-        return [unit + len(self.units) * (unit in self.refined) for unit in spared]
+        return [unit + len(self.units) if unit in self.refined else unit for unit in spared]
 
     def switches(self, choice: Sequence[int]) -> list[int]:
         """Those that are on."""
         count = len(self.units)
-        return sorted(set(range(count)) - {unit % count for unit in choice}) + [own for own in choice if own >= count]
+        lowered = set(range(count)) - {unit % count for unit in choice}
+        return sorted(lowered) + [unit for unit in choice if unit >= count]
 
     def switch_of(self, prefix: str = "") -> list[tuple[Scheme, dict[str, int]]]:
         """For each scheme, the finer first, by the names of the nodes that have the prefix, without it."""
 
-        def named(units: Sequence[int], first: int) -> dict[str, int]:
-            pairs = ((name, first + at) for at in units for name in self.units[at].names)
-            return {name.removeprefix(prefix): at for name, at in pairs if name.startswith(prefix)}
+        def named(units: Iterable[int], first: int) -> dict[str, int]:
+            return {name: first + unit for unit in units for name in self.names([unit], prefix)}
 
-        finer = [(self.finer, named(list(self.refined), len(self.units)))] if self.finer else []
+        finer = [(self.finer, named(self.refined, len(self.units)))] if self.finer else []
         return [*finer, (self.scheme, named(range(len(self.units)), 0))]
 
     def apply(self, model: ir.Model, choice: Sequence[int], prefix: str = "") -> None:
@@ -52,5 +56,5 @@ class Choices:
             lowering.lower(model, scheme, {name for name, switch in switch_of.items() if switch in on})
 
     def names(self, choice: Sequence[int], prefix: str = "", finer: bool = False) -> list[str]:
-        units = [self.units[at % len(self.units)] for at in choice if (at >= len(self.units)) == finer]
+        units = [self.units[number % len(self.units)] for number in choice if (number >= len(self.units)) == finer]
         return [name.removeprefix(prefix) for unit in units for name in unit.names if name.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""Turn users' samples into a graph's inputs, and its answers into text."""
+"""Turn users' samples into a graph's inputs, run the graphs on them, and turn their answers into text."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -60,13 +60,13 @@ class Inputs:
         return TextRules(generation_settings(self.checkpoint), min(self.most_tokens, longest))
 
     def feeds(self, examples: Sequence[Example]) -> list[Feeds]:
-        found = []
+        cases = []
         for number, example in enumerate(examples, 1):
             try:
-                found.append(self.feeds_of(example))
+                cases.append(self.feeds_of(example))
             except (ValueError, TypeError, OSError) as error:
                 raise OlivepressError(f"Sample {number}: {error}") from None
-        return found
+        return cases
 
     def feeds_of(self, example: Example) -> Feeds:
         if example.tensors:
@@ -133,27 +133,32 @@ def inputs_for(graph: ir.Graph, checkpoint: Path | None, most_tokens: int = 128,
 
 def checkpoint_beside(graph: Path) -> Path | None:
     """Exporters save the tokenizer and settings beside the graph, or above a folder `onnx`."""
-    folders = [graph.parent, *[graph.parent.parent] * (graph.parent.name == "onnx")]
+    folders = [graph.parent, graph.parent.parent] if graph.parent.name == "onnx" else [graph.parent]
     return next((folder for folder in folders if (folder / "config.json").is_file()), None)
 
 
 def feeds_for_file(path: Path, checkpoint: Path | None, samples: Path | None, count: int) -> tuple[list[Feeds], str]:
     """Up to `count` for a user's graph, and what they are."""
-    inputs, rng = inputs_for(io.load(path).graph, checkpoint), np.random.default_rng(0)
+    inputs = inputs_for(io.load(path).graph, checkpoint)
+    rng = np.random.default_rng(0)
+    takes_tokens = any(value.name == "input_ids" for value in inputs.wanted)
     if samples:
-        examples, kind = read_examples(samples), "samples"
-        examples = [examples[at] for at in rng.permutation(len(examples))[:count]]
-    elif checkpoint and (checkpoint / tokenizer.MODEL).exists() and any(v.name == "input_ids" for v in inputs.wanted):
-        words, kind = " ".join(task.built_in_text() for task in registry.tasks()).split(), "built-in text"
-        examples = [Example(" ".join(words[at : at + 24])) for at in rng.integers(len(words) - 24, size=count)]
+        kind = "samples"
+        examples = read_examples(samples)
+        examples = [examples[index] for index in rng.permutation(len(examples))[:count]]
+    elif checkpoint and (checkpoint / tokenizer.MODEL).exists() and takes_tokens:
+        kind = "built-in text"
+        words = " ".join(task.built_in_text() for task in registry.tasks()).split()
+        examples = [Example(" ".join(words[start : start + 24])) for start in rng.integers(len(words) - 24, size=count)]
     else:
-        needed, kind = [value for value in inputs.wanted if "past" not in str(value.name)], "random numbers"
+        kind = "random numbers"
+        needed = [value for value in inputs.wanted if "past" not in str(value.name)]
         examples = [Example({value.name: _random(value, rng) for value in needed}) for _ in range(count)]
     return half_cached(path, inputs.feeds(examples)), kind
 
 
 def _random(value: ir.Value, rng: np.random.Generator) -> np.ndarray:
-    shape = [size if isinstance(size, int) else 16 if at else 1 for at, size in enumerate(value.shape or ())]
+    shape = [size if isinstance(size, int) else 16 if axis else 1 for axis, size in enumerate(value.shape or ())]
     if value.dtype is not None and value.dtype.is_floating_point():
         return rng.standard_normal(shape)
     if value.name == "position_ids":
@@ -165,17 +170,19 @@ def half_cached(path: Path, cases: list[Feeds]) -> list[Feeds]:
     """For a decoder, about every other prompt becomes one token after the float32 cache of the rest."""
     if "input_ids" not in cases[0] or not any("past" in name for name in cases[0]):
         return cases
-    session, found = Session(path), []
+    session = Session(path)
     pasts = {cache_key(name): name for name in session.inputs if "past" in name}
-    for case, is_cached in zip(cases, np.random.default_rng(0).permutation(len(cases)) % 2, strict=True):
-        if is_cached and (length := case["input_ids"].shape[1]) > 1:
-            along = [name for name in ("input_ids", "position_ids", "inputs_embeds") if name in case]
-            earlier = {name: case[name][:, : length - 1] for name in (*along, "attention_mask") if name in case}
-            outputs = session.run(case | earlier)
-            cache = {pasts[cache_key(name)]: x for name, x in outputs.items() if cache_key(name) in pasts}
-            case = case | cache | {name: case[name][:, -1:] for name in along}
-        found.append(case)
-    return found
+
+    def cached(case: Feeds) -> Feeds:
+        length = case["input_ids"].shape[1]
+        along = [name for name in ("input_ids", "position_ids", "inputs_embeds") if name in case]
+        earlier = {name: case[name][:, : length - 1] for name in (*along, "attention_mask") if name in case}
+        outputs = session.run(case | earlier)
+        cache = {pasts[cache_key(name)]: array for name, array in outputs.items() if cache_key(name) in pasts}
+        return case | cache | {name: case[name][:, -1:] for name in along}
+
+    draws = zip(cases, np.random.default_rng(0).permutation(len(cases)) % 2, strict=True)
+    return [cached(case) if is_cached and case["input_ids"].shape[1] > 1 else case for case, is_cached in draws]
 
 
 class Writer(Protocol):
@@ -202,13 +209,14 @@ class Subject:
         return EncoderDecoder(sessions[0], sessions[1], self.use_cache) if self.writer else sessions[0]
 
     def answers(self, model: Any, rows: Sequence[int], **extra: np.ndarray) -> list[list[int]]:
+        sources = [self.sources[row] for row in rows]
         if self.writer is None:
-            outputs = (model.run(self.sources[at] | extra, model.outputs[:1])[model.outputs[0]] for at in rows)
-            return [np.atleast_1d(own).argmax(-1).ravel().tolist() for own in outputs]
-        found: dict[int, list[int]] = {}
-        for places, feeds in batches([self.sources[at] for at in rows]):
-            found |= zip(places, self.writer.write(model, feeds | extra), strict=True)
-        return [found[at] for at in range(len(rows))]
+            outputs = (model.run(feeds | extra, model.outputs[:1])[model.outputs[0]] for feeds in sources)
+            return [np.atleast_1d(scores).argmax(-1).ravel().tolist() for scores in outputs]
+        written: dict[int, list[int]] = {}
+        for places, feeds in batches(sources):
+            written |= zip(places, self.writer.write(model, feeds | extra), strict=True)
+        return [written[place] for place in range(len(rows))]
 
     def source_answers(self, checkpoint: Path) -> list[list[int]]:
         """By transformers' own greedy search."""
@@ -221,9 +229,8 @@ class Subject:
         answers = []
         for feeds in track(self.sources, "Running the source model"):
             first = torch.from_numpy(next(iter(feeds.values())))
-            result = model.generate(
-                first, num_beams=1, return_dict_in_generate=True, **self.writer.generate_options(feeds)
-            )
+            options = self.writer.generate_options(feeds)
+            result = model.generate(first, num_beams=1, return_dict_in_generate=True, **options)
             answers.append(result.sequences[0].tolist())
         return answers
 
@@ -233,7 +240,7 @@ def teacher_forced(
 ) -> tuple[ir.Model, list[Feeds]]:
     """One graph with names such as `decoder:logits`, and its feeds for reading each answer at once."""
     copies = {part: model.clone() for part, model in parts.items()}
-    feeds: list[Mapping[str, Feeds]] = [{SINGLE: source} for source in subject.sources]
+    cases = [{SINGLE: source} for source in subject.sources]
     links = {}
     if wired:
         graph = copies["decoder"].graph
@@ -242,6 +249,6 @@ def teacher_forced(
         graph.outputs[0].name = "logits"
         links = {f"decoder:{name}": f"encoder:{output}" for name, output in wired.from_encoder.items()}
         pairs = zip(subject.sources, answers, strict=True)
-        feeds = [{"encoder": own, "decoder": wired.feeds(np.array([ids[:-1]]), 0, own)} for own, ids in pairs]
-    named = [{f"{part}:{name}": x for part, own in case.items() for name, x in own.items()} for case in feeds]
+        cases = [{"encoder": source, "decoder": wired.feeds(np.array([ids[:-1]]), 0, source)} for source, ids in pairs]
+    named = [{f"{part}:{name}": feeds[name] for part, feeds in case.items() for name in feeds} for case in cases]
     return stages.join(copies, links), named

@@ -15,16 +15,16 @@ _RESAMPLES = 1000
 def _errors(wanted: str, got: str, by: str) -> list[float]:
     import jiwer
 
-    found = getattr(jiwer, f"process_{by}")(wanted, got)
-    missed = found.substitutions + found.deletions
-    return [missed + found.insertions, missed + found.hits]
+    alignment = getattr(jiwer, f"process_{by}")(wanted, got)
+    missed = alignment.substitutions + alignment.deletions
+    return [missed + alignment.insertions, missed + alignment.hits]
 
 
 def _bleu_counts(wanted: str, got: str) -> list[float]:
     import sacrebleu
 
-    found = sacrebleu.sentence_bleu(got, [wanted], smooth_method="none")
-    return [*found.counts, *found.totals, found.sys_len, found.ref_len]
+    bleu = sacrebleu.sentence_bleu(got, [wanted], smooth_method="none")
+    return [*bleu.counts, *bleu.totals, bleu.sys_len, bleu.ref_len]
 
 
 def _bleu(sums: np.ndarray) -> float:
@@ -54,7 +54,8 @@ _COUNTS: dict[str, Callable[[str, str], list[float]]] = {
 
 class Scores:
     def __init__(self, metric: Metric, wanted: Sequence[str], got: Sequence[str]) -> None:
-        self.metric, self.sign = metric, -1 if metric in ("wer", "cer") else 1
+        self.metric = metric
+        self.sign = -1 if metric in ("wer", "cer") else 1
         self._counts = np.array([_COUNTS[metric](*pair) for pair in zip(wanted, got, strict=True)], float)
         self.value = round(self._score(self._counts), 6)
 
@@ -67,16 +68,14 @@ class Scores:
 
         On few samples that interval is too narrow, so a paired permutation test has to agree with it.
         """
-        ours, theirs, rng = self._counts, other._counts, np.random.default_rng(0)
-        draws, swaps = (
-            rng.integers(len(ours), size=(_RESAMPLES, len(ours))),
-            rng.random((_RESAMPLES, len(ours), 1)) < 0.5,
-        )
+        ours, theirs = self._counts, other._counts
+        rng = np.random.default_rng(0)
+        draws = rng.integers(len(ours), size=(_RESAMPLES, len(ours)))
+        swaps = rng.random((_RESAMPLES, len(ours), 1)) < 0.5
         low, high = np.percentile([self._score(ours[rows]) - self._score(theirs[rows]) for rows in draws], [2.5, 97.5])
         apart = self._score(ours) - self._score(theirs)
-        by_chance = [
-            self._score(np.where(own, theirs, ours)) - self._score(np.where(own, ours, theirs)) for own in swaps
-        ]
+        shuffled = ((np.where(swap, theirs, ours), np.where(swap, ours, theirs)) for swap in swaps)
+        by_chance = [self._score(first) - self._score(second) for first, second in shuffled]
         p = float(np.mean(np.abs(by_chance) >= abs(apart) - 1e-12))
         return {
             "difference": round(apart, 6),

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from olivepress.graph.int8 import DynamicInt8
 
 _ANY_CASE = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
-_LISTED = BeforeValidator(lambda given: [own.strip() for own in given.split(",")] if isinstance(given, str) else given)
+_LISTED = BeforeValidator(lambda given: list(map(str.strip, given.split(","))) if isinstance(given, str) else given)
+_DEFAULT_GROWTH = 0.15
 Metric = Literal["wer", "cer", "accuracy", "bleu", "rouge"]
 
 
@@ -90,7 +91,7 @@ class SearchConfig(SearchOptions):
 @dataclass
 class Limits:
     max_growth: float | None = None
-    """A share of the lowered model's bytes. None is DEFAULT_GROWTH, and more if max_loss needs it."""
+    """A share of the lowered model's bytes. None is the default share, and more if max_loss needs it."""
     max_nodes: int | None = None
     max_loss: float = math.inf
     enough: float = 0.0
@@ -98,3 +99,7 @@ class Limits:
     deadline: float = math.inf
     fixed: Container[str] = ()
     """Nodes that may not be spared."""
+
+    def room(self, size: int) -> float:
+        """The bytes that sparing may add to a lowered model of this size."""
+        return size * (_DEFAULT_GROWTH if self.max_growth is None else self.max_growth)

@@ -18,10 +18,14 @@ Measure = Callable[[Sequence[Sequence[int]]], list[float]]
 Sparing = Callable[..., list[float]]
 """The loss with all units lowered but those of each argument."""
 Groups = dict[tuple[int, ...], float]
-DEFAULT_GROWTH, _PAYBACK = 0.15, 2
-_PIECES, _CURVE_POINTS, _MOST_PRUNED = 4, 6, 48
+_PAYBACK = 2
+_PIECES = 4
+_CURVE_POINTS = 6
+_MOST_PRUNED = 48
+_NEGLIGIBLE = 1e-7
 # A unit stands out if it has this share of the whole error, or this share of what worse units leave.
-_SHARE_OF_ALL, _SHARE_OF_REST, _NEGLIGIBLE = 0.01, 0.25, 1e-7
+_SHARE_OF_ALL = 0.01
+_SHARE_OF_REST = 0.25
 
 
 @dataclass
@@ -36,15 +40,14 @@ class Ranking:
 
 
 def _standing_out(groups: Groups) -> list[tuple[int, ...]]:
-    ranked, found = sorted(groups, key=lambda group: -groups[group]), []
+    ranked = sorted(groups, key=lambda group: -groups[group])
     # Against a ruinous unit, everything else would look harmless.
     total = sum(loss for loss in groups.values() if loss < RUINED / 100)
-    for at, group in enumerate(ranked):
-        rest = sum(groups[other] for other in ranked[at:])
+    for place, group in enumerate(ranked):
+        rest = sum(groups[other] for other in ranked[place:])
         if groups[group] < max(_NEGLIGIBLE, min(_SHARE_OF_ALL * total, _SHARE_OF_REST * rest)):
-            break
-        found.append(group)
-    return found
+            return ranked[:place]
+    return ranked
 
 
 def _test_groups(free: Sequence[int], screen: Measure, limits: Limits) -> tuple[Groups, bool]:
@@ -53,7 +56,8 @@ def _test_groups(free: Sequence[int], screen: Measure, limits: Limits) -> tuple[
     def pieces(group: Sequence[int], count: int) -> list[tuple[int, ...]]:
         return [tuple(piece.tolist()) for piece in np.array_split(group, min(count, len(group)))]
 
-    groups, new = Groups(), pieces(free, max(_PIECES, math.ceil(len(free) / _PIECES**2)))
+    groups: Groups = {}
+    new = pieces(free, max(_PIECES, math.ceil(len(free) / _PIECES**2)))
     while new and time.monotonic() < limits.deadline:
         say(f"Testing {len(new)} groups of up to {max(map(len, new))}")
         groups |= zip(new, screen(new), strict=True)
@@ -74,15 +78,16 @@ def rank(
     if start <= limits.enough or not free or may_not_grow:
         return Ranking([], curve=[([], start)], loss=start)
     groups, ran_out_of_time = _test_groups(free, screen, limits)
-    alone = {group[0]: groups[group] for group in sorted(groups, key=lambda own: -groups[own]) if len(group) == 1}
-    room = size * (DEFAULT_GROWTH if limits.max_growth is None else limits.max_growth)
-    order, goal = _fitting(_worth_their_bytes(groups, units, size), units, room, limits.max_nodes), limits.enough
+    alone = {group[0]: groups[group] for group in sorted(groups, key=lambda group: -groups[group]) if len(group) == 1}
+    order = fitting(_worth_their_bytes(groups, units, size), units, limits.room(size), limits.max_nodes)
+    goal = limits.enough
     if sparing(order)[0] > limits.max_loss:
         # Then whatever it takes, within the limits that the user set.
-        worst = [unit for own in sorted(groups, key=lambda own: -groups[own] / len(own)) for unit in own]
-        room, goal = math.inf if limits.max_growth is None else room, limits.max_loss
-        orders = [_fitting(list(dict.fromkeys(own)), units, room, limits.max_nodes) for own in (order + worst, worst)]
-        order = min(orders, key=lambda own: max(goal, sparing(own)[0]))
+        worst = [unit for group in sorted(groups, key=lambda group: -groups[group] / len(group)) for unit in group]
+        room = math.inf if limits.max_growth is None else limits.room(size)
+        goal = limits.max_loss
+        orders = [fitting(wanted, units, room, limits.max_nodes) for wanted in (order + worst, worst)]
+        order = min(orders, key=lambda spared: max(goal, sparing(spared)[0]))
     spared = _fewest(order, goal, sparing) if goal and sparing(order)[0] <= goal else order
     prefixes = [spared[:count] for count in np.unique(np.linspace(0, len(spared), _CURVE_POINTS).round().astype(int))]
     curve = list(zip(prefixes, sparing(*prefixes), strict=True))
@@ -93,19 +98,21 @@ def rank(
 def _worth_their_bytes(groups: Groups, units: Sequence[Unit], size: int) -> list[int]:
     """Best first. A share of the bytes has to remove twice that share of the error that worse units leave."""
     worth = {}
-    for group in (group for group in _standing_out(groups) if len(group) == 1):
-        loss, cost = groups[group], units[group[0]].cost
+    for unit in [group[0] for group in _standing_out(groups) if len(group) == 1]:
+        loss, cost = groups[unit,], units[unit].cost
         if loss / sum(other for other in groups.values() if other <= loss) >= _PAYBACK * cost / size:
-            worth[group[0]] = loss / (cost + 1)
+            worth[unit] = loss / (cost + 1)
     return sorted(worth, key=lambda unit: -worth[unit])
 
 
-def _fitting(order: Sequence[int], units: Sequence[Unit], room: float, most: int | None) -> list[int]:
-    taken, nodes = [], math.inf if most is None else most
-    for at in order:
-        if units[at].cost <= room and len(units[at].names) <= nodes:
-            room, nodes = room - units[at].cost, nodes - len(units[at].names)
-            taken.append(at)
+def fitting(order: Sequence[int], units: Sequence[Unit], room: float, most: int | None) -> list[int]:
+    taken = []
+    nodes = math.inf if most is None else most
+    for unit in dict.fromkeys(order):
+        if units[unit].cost <= room and len(units[unit].names) <= nodes:
+            room -= units[unit].cost
+            nodes -= len(units[unit].names)
+            taken.append(unit)
     return taken
 
 
@@ -113,6 +120,10 @@ def _fewest(order: list[int], goal: float, sparing: Sparing) -> list[int]:
     """The shortest start of the order that reaches the goal, less any unit that it can do without."""
     spared = order[: bisect.bisect_left(range(len(order)), True, key=lambda n: sparing(order[:n])[0] <= goal)]
     for unit in reversed(spared[-_MOST_PRUNED:-1]):
-        if sparing(without := [other for other in spared if other != unit])[0] <= goal:
-            spared = without
+        if sparing(without(spared, unit))[0] <= goal:
+            spared = without(spared, unit)
     return spared
+
+
+def without(units: Sequence[int], dropped: int) -> list[int]:
+    return [unit for unit in units if unit != dropped]

@@ -1,6 +1,5 @@
 """From a search's config to its results, report and exports."""
 
-import itertools
 import json
 import shutil
 import time
@@ -28,64 +27,57 @@ from olivepress.search.study import Study
 FORMAT_VERSION = 1
 # A single graph's lists go where an encoder's would, so that one reader serves both.
 _SIDES = {"encoder": "encoder", "decoder": "decoder", SINGLE: "encoder"}
-_EXCLUDED, _IN_BLOCKS = "{}_nodes_to_exclude", "{}_nodes_in_blocks"
-_PATHS = ("onnx_dir", "samples_jsonl", "quant_test_dir", "fp32_encoder", "fp32_decoder", "graph")
+_EXCLUDED = "_nodes_to_exclude"
+_IN_BLOCKS = "_nodes_in_blocks"
+_GRAPH_KEYS = ("fp32_encoder", "fp32_decoder", "graph")
+_PATH_KEYS = ("onnx_dir", "samples_jsonl", "quant_test_dir", *_GRAPH_KEYS)
 _GENERAL_TASKS = ("feature-extraction", "text-classification", "token-classification", "fill-mask", "auto")
 
 
 def run(config: SearchConfig, results: Path | None, export: Path | None, saved: Path | None) -> dict[str, Any]:
-    start, examples, device = time.perf_counter(), read_examples(config.samples_jsonl), _device(config)
-    lists, export = _read_results(saved) if saved else None, export or (saved and saved.parent)
+    start = time.perf_counter()
+    examples = read_examples(config.samples_jsonl)
+    device = _device(config)
+    lists = _read_results(saved) if saved else None
+    export = export or (saved and saved.parent)
     _require_writable(results, export)
     graphs = find_graphs(config)
     checkpoint = find_checkpoint(config, graphs)
-    require_task(
-        config, list(task_prefixes(checkpoint)) if checkpoint and (checkpoint / "config.json").exists() else []
-    )
-    if not graphs:
-        graphs = exported_graphs(source_of(str(config.model_dir)))
-    settings = (
-        sorted(path for kind in ("*.json", "*.model", "*.spm") for path in checkpoint.glob(kind)) if checkpoint else []
-    )
-    files = [
-        *(own for path in graphs.values() for own in load_with_files(path)[1]),
-        *filter(None, (e.file for e in examples)),
-    ]
+    _require_task(config, checkpoint)
+    graphs = graphs or exported_graphs(source_of(str(config.model_dir)))
+    # Saved trials hold only while all that their answers depend on is the same.
+    files = [file for path in graphs.values() for file in load_with_files(path)[1]]
+    files += [example.file for example in examples if example.file]
+    if checkpoint:
+        settings = (path for pattern in ("*.json", "*.model", "*.spm") for path in checkpoint.glob(pattern))
+        files += sorted(path for path in settings if path != results)
     rows = [asdict(example) | dict.fromkeys(("audio", "image", "tensors")) for example in examples]
-    key = key_of(
-        toolchain_key(),
-        config.deciding(),
-        config.is_two_stage,
-        rows,
-        list(map(remembered_digest, files + [own for own in settings if own != results])),
-    )
+    key = key_of(toolchain_key(), config.deciding(), config.is_two_stage, rows, list(map(remembered_digest, files)))
     with cache.entry("olivepress-search", key) as entry:
         home = config.quant_test_dir / entry.name if config.quant_test_dir else entry
-        work = home / f"graphs-{key_of(str(entry))}"
-        empty_folder(work)
+        work = empty_folder(home / f"graphs-{key_of(str(entry))}")
         try:
             if not config.resume:
                 (home / "state.json").unlink(missing_ok=True)
             study = Study(config, graphs, checkpoint, examples, device, work)
-            notes = _run_source(study) if config.model_reference != "onnx-fp32" else {}
-            spared, found = (_units_named(study, lists), {}) if lists else study.search(home / "state.json")
-            made: dict[str, Any] = {
-                "format_version": FORMAT_VERSION,
-                **{_EXCLUDED.format(side): [] for side in _SIDES.values()},
-            }
-            for part, (pattern, finer) in itertools.product(graphs, ((_EXCLUDED, False), (_IN_BLOCKS, True))):
-                made[pattern.format(_SIDES[part])] = study.choices.names(spared, f"{part}:", finer)
-            made |= {"failure": None, "quant_type": config.quant_type, **study.compare(spared), **notes, **found}
-            made["exports"] = _export(study.real(spared)["folder"], export) if export else []
+            source_notes = _run_source(study) if config.model_reference != "onnx-fp32" else {}
+            spared, notes = (_units_named(study, lists), {}) if lists else study.search(home / "state.json")
+            outcome: dict[str, Any] = {"format_version": FORMAT_VERSION}
+            outcome |= {side + _EXCLUDED: [] for side in _SIDES.values()}
+            for part in graphs:
+                outcome[_SIDES[part] + _EXCLUDED] = study.choices.names(spared, f"{part}:")
+                outcome[_SIDES[part] + _IN_BLOCKS] = study.choices.names(spared, f"{part}:", finer=True)
+            outcome |= {"failure": None, "quant_type": config.quant_type} | study.compare(spared) | source_notes | notes
+            outcome["exports"] = _export(study.real(spared)["folder"], export) if export else []
         finally:
             shutil.rmtree(work, ignore_errors=True)
-    made["search_seconds"] = round(time.perf_counter() - start, 1)
+    outcome["search_seconds"] = round(time.perf_counter() - start, 1)
     if results:
         from olivepress.bundle import report
 
-        write_output(results, f"{json.dumps(made)}\n")
-        made["report"] = str(report.write_search(results.with_name(f"{results.stem}.report.html"), made))
-    return made
+        write_output(results, f"{json.dumps(outcome)}\n")
+        outcome["report"] = str(report.write_search(results.with_name(f"{results.stem}.report.html"), outcome))
+    return outcome
 
 
 def exported_graphs(source: Source) -> dict[str, Path]:
@@ -107,23 +99,23 @@ def _read_results(path: Path) -> dict[str, Any]:
     """Its last line, or the whole file if someone has laid it out over several."""
     if not path.is_file():
         raise UsageError(f"There is no results file {path}.")
-    text, found = read_text(path).strip(), None
+    text = read_text(path).strip()
+    last = None
     try:
         while text:
-            found, end = json.JSONDecoder().raw_decode(text)
+            last, end = json.JSONDecoder().raw_decode(text)
             text = text[end:].lstrip()
     except (ValueError, RecursionError) as error:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else f"it is not JSON ({error})"
         raise UsageError(f"{path} holds no results of a search: {problem}.") from None
-    found = {key.lower(): value for key, value in found.items()} if isinstance(found, dict) else {}
-    lists = [
-        found[name] for name in found if name.endswith((_EXCLUDED[2:], _IN_BLOCKS[2:])) and found[name] is not None
-    ]
-    if not lists or not all(isinstance(own, list) and all(isinstance(name, str) for name in own) for own in lists):
-        raise UsageError(f"{path} holds no results of a search: it has no list {_EXCLUDED.format('encoder')}.")
-    if found.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise OlivepressError(f"{path} has format {found['format_version']}. Upgrade olivepress to read it.")
-    return found
+    saved = {key.lower(): value for key, value in last.items()} if isinstance(last, dict) else {}
+    lists = [names for key, names in saved.items() if key.endswith((_EXCLUDED, _IN_BLOCKS)) and names is not None]
+    are_names = all(isinstance(names, list) and all(isinstance(name, str) for name in names) for names in lists)
+    if not lists or not are_names:
+        raise UsageError(f"{path} holds no results of a search: it has no list encoder{_EXCLUDED}.")
+    if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise OlivepressError(f"{path} has format {saved['format_version']}. Upgrade olivepress to read it.")
+    return saved
 
 
 def _require_writable(results: Path | None, export: Path | None) -> None:
@@ -137,18 +129,16 @@ def _require_writable(results: Path | None, export: Path | None) -> None:
 def _units_named(study: Study, lists: dict[str, Any]) -> list[int]:
     """Other tools also list nodes that are never quantized, so any node's name will do."""
     choice = []
-    for first, pattern in ((0, _EXCLUDED), (len(study.units), _IN_BLOCKS)):
+    for first, suffix in ((0, _EXCLUDED), (len(study.units), _IN_BLOCKS)):
         wanted = set()
         for part, model in study.parts.items():
-            known, sides = (
-                set(map(label, model.graph.all_nodes())),
-                ("encoder", "decoder") if part == SINGLE else [part],
-            )
-            for name in (name for side in sides for name in lists.get(pattern.format(side)) or []):
+            known = set(map(label, model.graph.all_nodes()))
+            sides = ["encoder", "decoder"] if part == SINGLE else [part]
+            for name in (name for side in sides for name in lists.get(side + suffix) or []):
                 if name not in known:
                     raise UsageError(f"The {part} has no node {name!r}. {nearest(name, known)}"[:400])
                 wanted.add(f"{part}:{name}")
-        choice += [first + at for at, unit in enumerate(study.units) if wanted.intersection(unit.names)]
+        choice += [first + index for index, unit in enumerate(study.units) if wanted.intersection(unit.names)]
     study.allow_blocks(Limits(max_growth=0))
     return choice
 
@@ -161,7 +151,7 @@ def _run_source(study: Study) -> dict[str, Any]:
     answers = study.subject.source_answers(source_of(str(study.config.model_dir)).fetch())
     same = sum(ours == theirs for ours, theirs in zip(study.fp32["answers"], answers, strict=True))
     study.fp32["seconds"] = time.perf_counter() - start
-    study.set_source_texts([study.inputs.text(own, True) for own in answers])
+    study.set_source_texts(study.texts(answers))
     return {"samples_equal_to_source": same}
 
 
@@ -174,23 +164,32 @@ def read_config(path: Path | None, overrides: dict[str, Any]) -> SearchConfig:
     if path is not None and not path.is_file():
         raise UsageError(f"There is no config file {path}.")
     keys: dict[str, Any] = {}
-    for given, home in ((read_json(path), path.absolute().parent) if path else ({}, Path()), (overrides, Path.cwd())):
-        own = {key.strip().lower().replace("-", "_"): value for key, value in given.items() if value not in (None, "")}
-        keys |= own
-        for key in (key for key in _PATHS if isinstance(own.get(key), str | Path)):
-            name = Path(str(own[key]).replace("\\", "/")).expanduser()
-            # A graph may be named by its place in onnx_dir.
-            inside = keys["onnx_dir"] / name if key in _PATHS[3:] and isinstance(keys.get("onnx_dir"), Path) else None
-            keys[key] = inside if inside and (inside.exists() or not (home / name).exists()) else home / name
-        if isinstance(own.get("model_dir"), str | Path):
-            local = home / Path(own["model_dir"]).expanduser()
-            is_local = local.is_dir() or ("/" in str(own["model_dir"]) and not hub_id(str(own["model_dir"]), [home]))
-            keys["model_dir"] = str(local if is_local else own["model_dir"])
+    if path:
+        _add_keys(keys, read_json(path), path.absolute().parent)
+    _add_keys(keys, overrides, Path.cwd())
     return validated(SearchConfig, keys, str(path or ""))
 
 
-def require_task(config: SearchConfig, own_tasks: list[str]) -> None:
-    known = [*_GENERAL_TASKS, *(name for task in registry.tasks() for name in task.other_names), *own_tasks]
+def _add_keys(keys: dict[str, Any], given: dict[str, Any], home: Path) -> None:
+    """The paths in `given` are relative to `home`."""
+    given = {key.strip().lower().replace("-", "_"): value for key, value in given.items() if value not in (None, "")}
+    keys |= given
+    for key in _PATH_KEYS:
+        if isinstance(given.get(key), str | Path):
+            name = Path(str(given[key]).replace("\\", "/")).expanduser()
+            # A graph may be named by its place in onnx_dir.
+            inside = keys["onnx_dir"] / name if key in _GRAPH_KEYS and isinstance(keys.get("onnx_dir"), Path) else None
+            keys[key] = inside if inside and (inside.exists() or not (home / name).exists()) else home / name
+    if isinstance(given.get("model_dir"), str | Path):
+        model = str(given["model_dir"])
+        local = home / Path(model).expanduser()
+        is_local = local.is_dir() or ("/" in model and not hub_id(model, [home]))
+        keys["model_dir"] = str(local) if is_local else model
+
+
+def _require_task(config: SearchConfig, checkpoint: Path | None) -> None:
+    prefixed = task_prefixes(checkpoint) if checkpoint and (checkpoint / "config.json").exists() else {}
+    known = [*_GENERAL_TASKS, *(name for task in registry.tasks() for name in task.other_names), *prefixed]
     if config.task and config.task.removesuffix("-with-past") not in known:
         raise UsageError(f"task: {config.task!r} is unknown. {nearest(config.task, known)}")
 
@@ -201,16 +200,17 @@ def find_graphs(config: SearchConfig) -> dict[str, Path]:
     graphs = {part: path for part, path in named.items() if path}
     folder = config.onnx_dir or Path(config.model_dir or "").absolute()
     is_looked_in = (config.onnx_dir or config.model_dir) and SINGLE not in graphs
-    found = {
-        path.name: path for path in sorted(folder.glob("*.onnx")) if "_dynamic_final" not in path.name and is_looked_in
-    }
+    paths = sorted(folder.glob("*.onnx")) if is_looked_in else []
+    by_name = {path.name: path for path in paths if "_dynamic_final" not in path.name}
     decoders = ("decoder_model_merged", "decoder_model")[:: 1 if config.with_past else -1]
     for part, stems in (("encoder", ("encoder_model", "encoder")), ("decoder", (*decoders, "decoder"))):
-        if path := next((found[f"{stem}.onnx"] for stem in stems if f"{stem}.onnx" in found), None):
+        if path := next((by_name[f"{stem}.onnx"] for stem in stems if f"{stem}.onnx" in by_name), None):
             graphs.setdefault(part, path)
-    if not graphs and len(found) > 1:
-        raise UsageError(f"{folder} has {len(found)} graphs. Choose with fp32_encoder and fp32_decoder, or graph.")
-    if not (graphs := graphs or dict(zip([SINGLE], found.values(), strict=False))) and not config.model_dir:
+    if not graphs and len(by_name) > 1:
+        raise UsageError(f"{folder} has {len(by_name)} graphs. Choose with fp32_encoder and fp32_decoder, or graph.")
+    if not graphs and by_name:
+        graphs = {SINGLE: next(iter(by_name.values()))}
+    if not graphs and not config.model_dir:
         raise UsageError(f"onnx_dir: there is no ONNX graph in {folder}.")
     if missing := [path for path in graphs.values() if not path.is_file()]:
         raise UsageError(f"There is no graph {missing[0]}.")
@@ -225,8 +225,5 @@ def find_checkpoint(config: SearchConfig, graphs: dict[str, Path]) -> Path | Non
     """The folder with the tokenizer and settings."""
     if not config.model_dir:
         return checkpoint_beside(next(iter(graphs.values())))
-    return (
-        Path(config.model_dir)
-        if graphs and Path(config.model_dir).is_absolute() and Path(config.model_dir).is_dir()
-        else source_of(config.model_dir).describe()
-    )
+    folder = Path(config.model_dir)
+    return folder if graphs and folder.is_absolute() and folder.is_dir() else source_of(config.model_dir).describe()

@@ -19,7 +19,7 @@ from olivepress.graph.lowering import Scheme, Unit, find_units
 from olivepress.search import trials
 from olivepress.search.choices import Choices
 from olivepress.search.options import Limits
-from olivepress.search.ranking import DEFAULT_GROWTH, Ranking, rank
+from olivepress.search.ranking import Ranking, rank
 from olivepress.search.workers import Workers
 
 _OTHERS_SHOWN = 10
@@ -27,55 +27,49 @@ _OTHERS_SHOWN = 10
 
 def mean_losses(workers: Workers, cases: Sequence[int], choices: Sequence[Sequence[int]]) -> list[float]:
     """For each set of lowered units."""
-    answers = workers.ask(trials.losses, [{"lowered": list(own), "cases": list(cases)} for own in choices])
-    return [float(np.mean(own)) for own in answers]
+    answers = workers.ask(trials.losses, [{"lowered": list(lowered), "cases": list(cases)} for lowered in choices])
+    return [float(np.mean(losses)) for losses in answers]
 
 
 def allow_blocks(choices: Choices, alike: Sequence[Unit], size: int, limits: Limits) -> None:
     """For dynamic int8. A vocabulary's matrix is often both the most sensitive and far too large to spare."""
-    choices.refine(BlockInt8(), alike, size * (DEFAULT_GROWTH if limits.max_growth is None else limits.max_growth))
+    choices.refine(BlockInt8(), alike, limits.room(size))
 
 
 def search_smoothly(
     workers: Workers, choices: Choices, free: Sequence[int], size: int, cases: int, limits: Limits
 ) -> tuple[Ranking, dict[str, Any]]:
     """On the first `cases` of those that were laid out. Also returns notes, whose `failure` names a missed limit."""
+    screen = partial(mean_losses, workers, range(min(cases, trials.SCREENED)))
 
-    def attempt(own: Choices) -> Ranking:
+    def attempt(among: Choices) -> Ranking:
         def sparing(*spared: Sequence[int]) -> list[float]:
-            return mean_losses(workers, range(cases), [own.switches(own.numbered(units)) for units in spared])
+            return mean_losses(workers, range(cases), [among.switches(among.numbered(units)) for units in spared])
 
-        return rank(
-            own.priced(), free, size, partial(mean_losses, workers, range(min(cases, trials.SCREENED))), sparing, limits
-        )
+        return rank(among.priced(), free, size, screen, sparing, limits)
 
-    found = attempt(choices)
-    if (
-        found.loss > limits.max_loss
-        and choices.refined
-        and (plain := attempt(replace(choices, refined={}))).loss < found.loss
-    ):
-        found, choices = plain, replace(choices, refined={})
+    ranking = attempt(choices)
+    if ranking.loss > limits.max_loss and choices.refined:
+        unrefined = replace(choices, refined={})
+        if (retry := attempt(unrefined)).loss < ranking.loss:
+            ranking, choices = retry, unrefined
+    failure = None
+    if ranking.ran_out_of_time:
+        failure = "the time ran out before the search was done"
+    elif ranking.loss > limits.max_loss:
+        failure = f"the KL is {ranking.loss:.3g}, above the limit of {limits.max_loss:g}"
     units = choices.priced()
-    missed = (
-        f"the KL is {found.loss:.3g}, above the limit of {limits.max_loss:g}" if found.loss > limits.max_loss else None
-    )
-    notes = {
-        "failure": "the time ran out before the search was done" if found.ran_out_of_time else missed,
-        "kl": found.loss,
-        "curve": [[round((size + sum(units[at].cost for at in own)) / 1e6, 3), loss] for own, loss in found.curve],
-        "sensitive": [
-            {
-                "nodes": units[at].names,
-                "kl_alone": loss,
-                "bytes": units[at].cost,
-                "kept": None if at not in found.spared else "in blocks" if at in choices.refined else "in float32",
-            }
-            for at, loss in list(found.alone.items())[: len(found.spared) + _OTHERS_SHOWN]
-        ],
-    }
-    curve = [(choices.numbered(own), loss) for own, loss in found.curve]
-    return replace(found, spared=choices.numbered(found.spared), curve=curve), notes
+    kept = {unit: "in blocks" if unit in choices.refined else "in float32" for unit in ranking.spared}
+    sensitive = [
+        {"nodes": units[unit].names, "kl_alone": loss, "bytes": units[unit].cost, "kept": kept.get(unit)}
+        for unit, loss in list(ranking.alone.items())[: len(ranking.spared) + _OTHERS_SHOWN]
+    ]
+    by_megabytes = [
+        [round((size + sum(units[unit].cost for unit in spared)) / 1e6, 3), loss] for spared, loss in ranking.curve
+    ]
+    notes = {"failure": failure, "kl": ranking.loss, "curve": by_megabytes, "sensitive": sensitive}
+    curve = [(choices.numbered(spared), loss) for spared, loss in ranking.curve]
+    return replace(ranking, spared=choices.numbered(ranking.spared), curve=curve), notes
 
 
 def search_graph(
@@ -96,13 +90,11 @@ def search_graph(
         allow_blocks(choices, find_units(model.graph, BlockInt8()), size, limits)
     elif finer is not None:
         choices.refine(finer, find_units(model.graph, finer), 0)
-    free = [at for at, unit in enumerate(choices.units) if not any(name in limits.fixed for name in unit.names)]
+    free = [index for index, unit in enumerate(choices.units) if not any(name in limits.fixed for name in unit.names)]
     with scratch_folder() as folder:
         trials.lay_out(model.clone(), choices, cases, CPU, folder)
         with contextlib.closing(Workers(folder, None, workers, scheduler)) as pool:
-            found, notes = search_smoothly(pool, choices, free, size, len(cases), limits)
-    lists = {
-        "nodes_to_exclude": choices.names(found.spared),
-        "nodes_in_blocks": choices.names(found.spared, finer=True),
-    }
-    return choices, found.spared, notes | lists | {"trials": pool.trials}
+            ranking, notes = search_smoothly(pool, choices, free, size, len(cases), limits)
+    notes["nodes_to_exclude"] = choices.names(ranking.spared)
+    notes["nodes_in_blocks"] = choices.names(ranking.spared, finer=True)
+    return choices, ranking.spared, notes | {"trials": pool.trials}

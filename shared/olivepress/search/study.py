@@ -29,7 +29,8 @@ from olivepress.search.smooth import allow_blocks, mean_losses, search_smoothly
 from olivepress.search.two_stage import TwoStage
 from olivepress.search.workers import Workers, opened
 
-_HELD_OUT_SHARE, _MOST_SEARCHED = 4, 64
+_HELD_OUT_SHARE = 4
+_MOST_SEARCHED = 64
 
 
 class Study:
@@ -44,23 +45,27 @@ class Study:
         device: Device,
         work: Path,
     ) -> None:
-        self.config, self.graphs, self.work = config, graphs, work
+        self.config = config
+        self.graphs = graphs
+        self.work = work
         self.parts = {part: load_graph(path) for part, path in graphs.items()}
-        self.choices = Choices(config.scheme(), self._units(config.scheme()))
-        self.units = self.choices.units
+        scheme = config.scheme()
+        self.units = self._units(scheme)
+        self.choices = Choices(scheme, self.units)
         self._require_something_to_search()
+        first_graph = next(iter(self.parts.values())).graph
+        self.inputs = inputs_for(first_graph, checkpoint, config.max_generation_length, config.task)
+        sources = self.inputs.feeds(examples)
         # Files are often sorted by topic or speaker.
-        self.examples = [examples[at] for at in np.random.default_rng(0).permutation(len(examples)).tolist()]
-        self.inputs = inputs_for(
-            next(iter(self.parts.values())).graph, checkpoint, config.max_generation_length, config.task
-        )
-        sources = dict(zip(map(id, examples), self.inputs.feeds(examples), strict=True))
+        order = np.random.default_rng(0).permutation(len(examples)).tolist()
+        self.examples = [examples[index] for index in order]
         writer = None if SINGLE in graphs else self.inputs.writer
-        self.subject = Subject([sources[id(own)] for own in self.examples], writer, config.with_past, device)
+        self.subject = Subject([sources[index] for index in order], writer, config.with_past, device)
         default: Metric = self.inputs.decoded_metric if writer else "accuracy"
         self.metrics = list(dict.fromkeys([config.primary_metric or (config.metrics or [default])[0], *config.metrics]))
         held_out = 0 if config.is_two_stage else max(len(examples) // _HELD_OUT_SHARE, len(examples) - _MOST_SEARCHED)
-        self.searched, self.held_out = range(len(examples) - held_out), range(len(examples) - held_out, len(examples))
+        self.searched = range(len(examples) - held_out)
+        self.held_out = range(len(self.searched), len(examples))
         self._runs: dict[frozenset[int], dict[str, Any]] = {}
 
         say("Running the float32 model")
@@ -81,17 +86,18 @@ class Study:
 
     def set_source_texts(self, texts: list[str]) -> None:
         """They stand in where a sample has no reference."""
-        self.fp32["texts"], is_decoded = texts, self.subject.writer is not None
-        pairs = zip(self.examples, texts, strict=True)
-        self.wanted = [
-            own if e.reference is None else self.inputs.comparable(e.reference, is_decoded) for e, own in pairs
-        ]
+        self.fp32["texts"] = texts
+        self.wanted = list(texts)
+        for row, example in enumerate(self.examples):
+            if example.reference is not None:
+                self.wanted[row] = self.inputs.comparable(example.reference, self.subject.writer is not None)
 
     def _require_something_to_search(self) -> None:
         present = {node.op_type for model in self.parts.values() for node in model.graph.all_nodes()}
         known = present | {schema.name for schema in onnx.defs.get_all_schemas()}
-        for kind in (kind for kind in self.config.candidate_op_types if kind not in known):
-            raise UsageError(f"candidate_op_types: there is no operator {kind!r}. {nearest(kind, known)}"[:300])
+        for kind in self.config.candidate_op_types:
+            if kind not in known:
+                raise UsageError(f"candidate_op_types: there is no operator {kind!r}. {nearest(kind, known)}"[:300])
         if not self.units:
             raise OlivepressError("Nothing would be quantized: no MatMul, Gemm or Gather has a float32 weight.")
 
@@ -99,36 +105,32 @@ class Study:
         """The units that may be spared, by part."""
         targets = [part for part in self.parts if self.config.search_target in (part, "both") or part == SINGLE]
         types = set(self.config.candidate_op_types)
-        return {
-            part: [
-                at
-                for at, unit in enumerate(self.units)
-                if unit.names[0].startswith(f"{part}:") and types & set(unit.op_types)
-            ]
-            for part in targets
-        }
+        candidates = {index: unit.names[0] for index, unit in enumerate(self.units) if types & set(unit.op_types)}
+        return {part: [unit for unit, name in candidates.items() if name.startswith(f"{part}:")] for part in targets}
 
     def _run(self, model: Any) -> dict[str, Any]:
         start = time.perf_counter()
-        answers = [own for rows in (self.searched, self.held_out) for own in self.subject.answers(model, rows)]
-        return {"answers": answers, "seconds": time.perf_counter() - start, "texts": self._texts(answers)}
+        answers = self.subject.answers(model, self.searched) + self.subject.answers(model, self.held_out)
+        return {"answers": answers, "seconds": time.perf_counter() - start, "texts": self.texts(answers)}
 
-    def _texts(self, answers: Sequence[list[int]]) -> list[str]:
-        return [self.inputs.text(own, self.subject.writer is not None) for own in answers]
+    def texts(self, answers: Sequence[list[int]]) -> list[str]:
+        return [self.inputs.text(answer, self.subject.writer is not None) for answer in answers]
 
     def real(self, spared: Sequence[int]) -> dict[str, Any]:
         """Write the graphs as they would ship, and run them."""
         if (key := frozenset(spared)) not in self._runs:
-            folder, paths = empty_folder(self.work / f"candidate{len(self._runs)}"), []
+            folder = empty_folder(self.work / f"candidate{len(self._runs)}")
+            paths = []
             for part, path in self.graphs.items():
-                self.choices.apply(model := self.parts[part].clone(), spared, f"{part}:")
-                paths.append(folder / export_name(path, self.config.quant_type))
+                model = self.parts[part].clone()
+                self.choices.apply(model, spared, f"{part}:")
+                paths.append(folder / f"{path.stem}.{self.config.quant_type}_dynamic_final.onnx")
                 io.save_as_it_is(model, paths[-1], in_one_file=True)
             self._runs[key] = self._run(self.subject.open(paths)) | {"bytes": _bytes_of(paths), "folder": folder}
         return self._runs[key]
 
     def scores(self, texts: Sequence[str], rows: Sequence[int], metric: Metric | None = None) -> Scores:
-        return Scores(metric or self.metrics[0], [self.wanted[at] for at in rows], [texts[at] for at in rows])
+        return Scores(metric or self.metrics[0], [self.wanted[row] for row in rows], [texts[row] for row in rows])
 
     @contextlib.contextmanager
     def _workers(self, folder: Path, state: Path) -> Iterator[Workers]:
@@ -140,54 +142,52 @@ class Study:
 
     def search(self, state: Path) -> tuple[list[int], dict[str, Any]]:
         """The units to spare, and notes on how they were found."""
-        return (self._in_two_stages if self.config.is_two_stage else self._smoothly)(
-            empty_folder(self.work / "trials"), state
-        )
+        strategy = self._in_two_stages if self.config.is_two_stage else self._smoothly
+        return strategy(empty_folder(self.work / "trials"), state)
 
     def _smoothly(self, folder: Path, state: Path) -> tuple[list[int], dict[str, Any]]:
         limits = self.config.limits()
         joined, cases = teacher_forced(self.parts, self.subject, self.fp32["answers"], self._wiring)
         self.allow_blocks(limits)
         trials.lay_out(joined, self.choices, cases[: 2 * _MOST_SEARCHED], self.subject.device, folder)
-        size, free = self.real([])["bytes"], [unit for own in self.free().values() for unit in own]
+        size = self.real([])["bytes"]
+        free = [unit for units in self.free().values() for unit in units]
         with self._workers(folder, state) as workers:
-            found, notes = search_smoothly(workers, self.choices, free, size, len(self.searched), limits)
-            finalists = [[], found.curve[len(found.curve) // 2][0], found.spared]
-            unseen = mean_losses(
-                workers, self.held_out[:_MOST_SEARCHED] or self.searched, list(map(self.choices.switches, finalists))
-            )
+            ranking, notes = search_smoothly(workers, self.choices, free, size, len(self.searched), limits)
+            finalists = [[], ranking.curve[len(ranking.curve) // 2][0], ranking.spared]
+            lowered = [self.choices.switches(finalist) for finalist in finalists]
+            unseen = mean_losses(workers, self.held_out[:_MOST_SEARCHED] or self.searched, lowered)
         say("Confirming the finalists")
-        rows, spared = self.held_out or self.searched, found.spared
-        scores = [self.scores(self.real(own)["texts"], rows) for own in finalists]
+        scores = [self.scores(self.real(finalist)["texts"], self.held_out or self.searched) for finalist in finalists]
+        spared = ranking.spared
         # The task metric overrules KL only where its difference is no noise.
-        for own, score in reversed(list(zip(finalists, scores, strict=True))):
-            if len(own) < len(found.spared) and score.against(scores[-1])["verdict"] == "better":
-                spared = own
+        for finalist, score in reversed(list(zip(finalists, scores, strict=True))):
+            if len(finalist) < len(ranking.spared) and score.against(scores[-1])["verdict"] == "better":
+                spared = finalist
         kl = {"quantized": unseen[0], "final": unseen[finalists.index(spared)]}
         return spared, notes | {"strategy": "kl", "held_out_kl": kl, "trials": workers.trials + workers.resumed}
 
     def _in_two_stages(self, folder: Path, state: Path) -> tuple[list[int], dict[str, Any]]:
-        for at, (part, whole) in enumerate(self.parts.items()):
-            lowering.add_switches(model := whole.clone(), *self.choices.switch_of(f"{part}:")[-1])
-            io.save_as_it_is(model, folder / f"part{at}.onnx")
+        for index, (part, whole) in enumerate(self.parts.items()):
+            model = whole.clone()
+            lowering.add_switches(model, *self.choices.switch_of(f"{part}:")[-1])
+            io.save_as_it_is(model, folder / f"part{index}.onnx")
         (folder / "subject.pickle").write_bytes(pickle.dumps((self.subject, len(self.units))))
+        first = self.config.strategy_stage1 or "first"
+        second = self.config.strategy_stage2 or "relaxed"
         with self._workers(folder, state) as workers:
 
             def score(choices: Sequence[Sequence[int]]) -> list[float]:
-                answers = workers.ask(_answers, [{"lowered": self.choices.switches(own)} for own in choices])
-                return [(found := self.scores(self._texts(own), self.searched)).sign * found.value for own in answers]
+                runs = workers.ask(_answers, [{"lowered": self.choices.switches(choice)} for choice in choices])
+                scored = [self.scores(self.texts(answers), self.searched) for answers in runs]
+                return [scores.sign * scores.value for scores in scored]
 
-            config = self.config
-            stages = config.strategy_stage1 or "first", config.target, config.strategy_stage2 or "relaxed"
-            strategy = TwoStage(
-                self.units, score, *stages, config.candidate_op_types, config.max_nodes_to_exclude, workers.count
-            )
+            limits = self.config.candidate_op_types, self.config.max_nodes_to_exclude
+            strategy = TwoStage(self.units, score, first, self.config.target, second, *limits, workers.count)
             spared, alone, broad = strategy.search(self.free())
-        notes = {
-            f"{part}_nodes_against_fp32_partner": self.choices.names(own, f"{part}:") for part, own in alone.items()
-        }
-        return spared, notes | {
-            "strategy": f"{stages[0]}, {stages[2]}",
+        return spared, {
+            **{f"{part}_nodes_against_fp32_partner": self.choices.names(alone[part], f"{part}:") for part in alone},
+            "strategy": f"{first}, {second}",
             "stage1": self.summary(self.real(broad)) | {"nodes": sum(len(self.units[unit].names) for unit in broad)},
             "trials": workers.trials + workers.resumed,
         }
@@ -197,10 +197,8 @@ class Study:
         return {"metrics": metrics, "seconds": round(run["seconds"], 3), "megabytes": round(run["bytes"] / 1e6, 3)}
 
     def compare(self, spared: Sequence[int]) -> dict[str, Any]:
-        runs, rows = (
-            {"fp32": self.fp32, "quantized": self.real([]), "final": self.real(spared)},
-            self.held_out or self.searched,
-        )
+        runs = {"fp32": self.fp32, "quantized": self.real([]), "final": self.real(spared)}
+        rows = self.held_out or self.searched
         fp32, quantized, final = (self.scores(run["texts"], rows) for run in runs.values())
         return {name: self.summary(run) for name, run in runs.items()} | {
             "primary_metric": self.metrics[0],
@@ -216,10 +214,6 @@ class Study:
 def _bytes_of(graphs: Iterable[Path]) -> int:
     """Two graphs may read one weight file."""
     return sum(file.stat().st_size for file in {file for path in graphs for file in load_with_files(path)[1]})
-
-
-def export_name(graph: Path, quant_type: str) -> str:
-    return f"{graph.stem}.{quant_type}_dynamic_final.onnx"
 
 
 def _switchable(folder: Path) -> tuple[Subject, int, Any]:

@@ -19,38 +19,28 @@ from olivepress.basics.source import GIVEN_GRAPH
 from olivepress.bundle import plain
 from olivepress.families.cnn import FAMILY, source
 from olivepress.graph import edit, io
-from olivepress.runtime.sessions import Session
 from olivepress.tasks.image.model import Preprocessing
 from olivepress.tasks.image.samples import scene
 
 # The first with a scale for each channel in DequantizeLinear.
-_OLDEST_OPSET, _PARITY = 13, 1e-3
+_OLDEST_OPSET = 13
+_PARITY = 1e-3
 
 
 def require_classifier(checkpoint: Path) -> None:
     config = read_json(checkpoint / "config.json")
     if not FAMILY.takes(config):
         raise OlivepressError(f"{config.get('architectures') or config.get('model_type')} is no image classifier.")
-    if (
-        not source.is_timm(checkpoint)
-        and "model_type" in config
-        and not (checkpoint / "preprocessor_config.json").exists()
-    ):
+    if source.is_transformers(checkpoint) and not (checkpoint / "preprocessor_config.json").exists():
         raise OlivepressError("The checkpoint has no preprocessor_config.json, so its images cannot be prepared.")
 
 
 def trace_module(module: torch.nn.Module, shape: list[int]) -> ir.Model:
     """BatchNorm is kept, for what it knows about the training data. Layers are named after their modules."""
     try:
-        example, batch = torch.zeros(2, *shape[1:]), {0: torch.export.Dim.AUTO}
-        program: Any = torch.onnx.export(
-            module.eval(),
-            (example,),
-            input_names=["pixel_values"],
-            dynamic_shapes=(batch,),
-            optimize=False,
-            verbose=False,
-        )
+        example = torch.zeros(2, *shape[1:])
+        options: dict[str, Any] = {"input_names": ["pixel_values"], "dynamic_shapes": ({0: torch.export.Dim.AUTO},)}
+        program: Any = torch.onnx.export(module.eval(), (example,), optimize=False, verbose=False, **options)
     except torch.onnx.OnnxExporterError as error:
         raise OlivepressError(f"PyTorch cannot export this model: {first_line(error.__cause__ or error)}") from error
     model: ir.Model = program.model
@@ -79,22 +69,18 @@ def export_classifier(checkpoint: Path, folder: Path, device: Device = CPU, grap
     settings = {"preprocessing": asdict(preprocessing), "labels": source.labels(checkpoint)}
     plain.write(folder, {"task": "image", "device": device.name, "graphs": [io.GRAPH_FILE], **settings})
 
-    pixels, session = (
-        preprocessing.pixels(picture := scene(0).resize((403, 301)))[None],
-        Session(folder / io.GRAPH_FILE),
-    )
-    pairs = zip(
-        source.load_source(checkpoint)(pixels), session.run(dict.fromkeys(session.inputs, pixels)).values(), strict=True
-    )
+    picture = scene(0).resize((403, 301))
+    pixels = preprocessing.pixels(picture)[None]
+    exported = source.load_graph(folder / io.GRAPH_FILE)
+    pairs = zip(source.load_source(checkpoint)(pixels), exported(pixels), strict=True)
     gap = max(np.abs(want.astype(float) - got).max() / (np.abs(want).max() + 1e-30) for want, got in pairs)
     detail = f"the outputs are within {gap:.1e} of the source's largest (limit {_PARITY:.0e})"
     checks = [Check("export parity", bool(gap <= _PARITY), detail, CPU.provider)]
-    if "model_type" in read_json(checkpoint / "config.json") and not source.is_timm(checkpoint):
-        theirs = source.own_processor(checkpoint)(picture, return_tensors="np")["pixel_values"]
+    if source.is_transformers(checkpoint):
+        theirs = source.load_processor(checkpoint)(picture, return_tensors="np")["pixel_values"]
         gap = np.abs(theirs - pixels).max() if theirs.shape == pixels.shape else np.inf
-        checks.append(
-            Check("export of the preprocessing", bool(gap <= _PARITY), f"pixels are within {gap:.1e} of transformers'")
-        )
+        detail = f"pixels are within {gap:.1e} of transformers'"
+        checks.append(Check("export of the preprocessing", bool(gap <= _PARITY), detail))
     require(checks, "The export")
     return checks
 
@@ -109,7 +95,8 @@ def _clean(model: ir.Model) -> None:
     common.IdentityEliminationPass()(model)
     for node in model.graph:
         node.name = edit.label(node)
-    (output, *others), last = model.graph.outputs, model.graph.outputs[0].producer()
+    output, *others = model.graph.outputs
+    last = output.producer()
     # Probabilities stay what they are, under their own name.
     if not others and len(output.shape or ()) == 2 and last is not None and last.op_type != "Softmax":
         output.name = "logits"

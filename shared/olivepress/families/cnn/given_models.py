@@ -12,7 +12,8 @@ from olivepress.basics.files import copy_plain, files_in, key_of, read_json, rem
 from olivepress.basics.source import GIVEN_GRAPH, Source
 from olivepress.basics.toolchain import toolchain_key
 
-_SETTINGS = ("config.json", "preprocessor_config.json")
+_CONFIG = "config.json"
+_PROCESSOR = "preprocessor_config.json"
 _PARITY = 1e-3
 
 
@@ -28,11 +29,11 @@ class _Given(Source):
     def _write(self, folder: Path) -> None:
         assert self.convert is not None
         self.convert(folder / GIVEN_GRAPH)
-        config = read_json(self.home / _SETTINGS[0]) if (self.home / _SETTINGS[0]).exists() else {}
+        config = read_json(self.home / _CONFIG) if (self.home / _CONFIG).exists() else {}
         kept = {key: config[key] for key in ("id2label", "label_names") if key in config}
-        write_json(folder / _SETTINGS[0], {"architectures": ["OnnxForImageClassification"], **kept})
-        if (self.home / _SETTINGS[1]).exists():
-            copy_plain(self.home / _SETTINGS[1], folder / _SETTINGS[1])
+        write_json(folder / _CONFIG, {"architectures": ["OnnxForImageClassification"], **kept})
+        if (self.home / _PROCESSOR).exists():
+            copy_plain(self.home / _PROCESSOR, folder / _PROCESSOR)
 
     def has_changed(self) -> bool:
         """It was converted once, and is not read again."""
@@ -45,19 +46,15 @@ class _Given(Source):
 def given_source(model: str | dict[str, Any]) -> Source | None:
     """For an ONNX file, or a config's PyTorchModel with absolute paths."""
     if isinstance(model, dict):
-        script, weights = (Path(model[key]) if model.get(key) else None for key in ("model_script", "model_path"))
-        if not (main := script or weights) or not main.exists() or (weights and not weights.exists()):
-            raise UsageError(
-                f"input_model: {weights if main and main.exists() else main or 'model_script'} is missing."
-            )
-        folders = [Path(own) for own in (model.get("script_dir"), weights) if own and Path(own).is_dir()]
-        files = [
-            *filter(None, (script, weights)),
-            *main.parent.glob("*.py"),
-            *(p for own in folders for p in files_in(own).values()),
-        ]
-        return _given(main, files, partial(_export_module, model), model)
-    if (path := Path(model).expanduser()).suffix.lower() != ".onnx" or path.is_dir():
+        named = [Path(model[key]) for key in ("model_script", "model_path") if model.get(key)]
+        missing = [path for path in named if not path.exists()]
+        if missing or not named:
+            raise UsageError(f"input_model: {missing[0] if missing else 'model_script'} is missing.")
+        folders = [Path(model[key]) for key in ("script_dir", "model_path") if model.get(key)]
+        inner = [file for folder in folders if folder.is_dir() for file in files_in(folder).values()]
+        return _given(named[0], [*named, *named[0].parent.glob("*.py"), *inner], partial(_export_module, model), model)
+    path = Path(model).expanduser()
+    if path.suffix.lower() != ".onnx" or path.is_dir():
         return None
     if not path.is_file():
         raise UsageError(f"There is no graph {path}.")
@@ -69,16 +66,9 @@ def given_source(model: str | dict[str, Any]) -> Source | None:
 
 
 def _given(main: Path, files: list[Path], convert: Callable[[Path], None], *settings: Any) -> Source:
-    own = sorted(
-        {
-            path
-            for path in (*files, *(main.parent / name for name in _SETTINGS))
-            if path.is_file() and path.suffix != ".pyc"
-        }
-    )
-    return _Given(
-        main.name, f"local-{key_of(list(map(remembered_digest, own)), settings)}", main.resolve(), convert, main.parent
-    )
+    paths = sorted({*files, main.parent / _CONFIG, main.parent / _PROCESSOR})
+    digests = [remembered_digest(path) for path in paths if path.is_file() and path.suffix != ".pyc"]
+    return _Given(main.name, f"local-{key_of(digests, settings)}", main.resolve(), convert, main.parent)
 
 
 def _export_module(described: dict[str, Any], path: Path) -> None:
@@ -92,7 +82,8 @@ def _export_module(described: dict[str, Any], path: Path) -> None:
     try:
         settings = {key: value for key, value in described.items() if key != "type"}
         handler = upstream.import_olive().model.PyTorchModelHandler(**settings)
-        module, shapes = handler.load_model().eval(), (handler.io_config or {}).get("input_shapes")
+        module = handler.load_model().eval()
+        shapes = (handler.io_config or {}).get("input_shapes")
     except Exception as error:  # The user's own code runs here.
         raise OlivepressError(f"The PyTorchModel does not load: {type(error).__name__}: {first_line(error)}") from error
     if not shapes:
@@ -100,8 +91,9 @@ def _export_module(described: dict[str, Any], path: Path) -> None:
             'input_model: a PyTorchModel needs "io_config" with "input_shapes", such as [[1, 3, 224, 224]].'
         )
     io.save(trace_module(module, shapes[0]), path)
+    pixels = torch.randn(shapes[0], generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        want = module(pixels := torch.randn(shapes[0], generator=torch.Generator().manual_seed(0)))
+        want = module(pixels)
     got = next(iter(Session(path).run({"pixel_values": pixels.numpy()}).values()))
     if not isinstance(want, torch.Tensor) or not (want - torch.tensor(got)).abs().max() <= _PARITY * want.abs().max():
         raise OlivepressError("The module must return one tensor, and its export must match it. This one does not.")

@@ -38,11 +38,10 @@ class PrepareClassifier(GraphPass):
 
     def edit(self, graph: ir.Graph, step: Step, options: Options) -> Notes:
         from olivepress.families.cnn import prepare
-        from olivepress.families.cnn.prepare import equalize
 
         prepare.standardize(graph)
         spreads = prepare.fold_batch_norms(graph)
-        equalized = equalize(graph, spreads) if options.equalize else 0
+        equalized = prepare.equalize(graph, spreads) if options.equalize else 0
         return {"batch_norms_folded": len(spreads), "groups_equalized": equalized}
 
 

@@ -2,18 +2,16 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json
 from olivepress.basics.source import GIVEN_GRAPH
 from olivepress.runtime.sessions import Session
+from olivepress.tasks.image.model import Scorer
 
 _TORCHVISION = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
 
@@ -22,12 +20,9 @@ def import_timm() -> ModuleType:
     """Its models need nothing of torchvision, which PyTorch's CPU builds cannot always import."""
     if importlib.util.find_spec("timm") is None:
         raise OlivepressError("This is a timm checkpoint. Install timm with `pip install --no-deps timm`.")
-    stand_ins = (
-        {}
-        if "timm" in sys.modules or importlib.util.find_spec("torchvision")
-        else {f"torchvision{name}": mock.MagicMock(FrozenBatchNorm2d=type("Absent", (), {})) for name in _TORCHVISION}
-    )
-    sys.modules.update(stand_ins)
+    needs_stand_ins = "timm" not in sys.modules and not importlib.util.find_spec("torchvision")
+    stand_ins = [f"torchvision{name}" for name in _TORCHVISION] if needs_stand_ins else []
+    sys.modules.update({name: mock.MagicMock(FrozenBatchNorm2d=type("Absent", (), {})) for name in stand_ins})
     try:
         return importlib.import_module("timm")
     finally:
@@ -37,6 +32,10 @@ def import_timm() -> ModuleType:
 
 def is_timm(checkpoint: Path) -> bool:
     return "pretrained_cfg" in read_json(checkpoint / "config.json")
+
+
+def is_transformers(checkpoint: Path) -> bool:
+    return "model_type" in read_json(checkpoint / "config.json") and not is_timm(checkpoint)
 
 
 def load_module(checkpoint: Path) -> Any:
@@ -55,24 +54,27 @@ def load_module(checkpoint: Path) -> Any:
 def labels(checkpoint: Path) -> list[str]:
     config = read_json(checkpoint / "config.json")
     if is_timm(checkpoint) and "label_names" not in config and config.get("num_classes") == 1000:
-        described = import_timm().data.ImageNetInfo()
-        return list(described.label_descriptions(detailed=False))
-    named = {int(at): name for at, name in config.get("id2label", {}).items()}
-    return list(config.get("label_names") or [named.get(at, str(at)) for at in range(max(named, default=-1) + 1)])
+        return list(import_timm().data.ImageNetInfo().label_descriptions(detailed=False))
+    named = {int(index): name for index, name in config.get("id2label", {}).items()}
+    count = max(named, default=-1) + 1
+    return list(config.get("label_names") or [named.get(index, str(index)) for index in range(count)])
 
 
-def load_source(checkpoint: Path) -> Callable[[np.ndarray], list[np.ndarray]]:
-    """From a batch of pixels to the outputs."""
+def load_graph(path: Path) -> Scorer:
+    session = Session(path)
+    return lambda pixels: list(session.run(dict.fromkeys(session.inputs, pixels)).values())
+
+
+def load_source(checkpoint: Path) -> Scorer:
     if (checkpoint / GIVEN_GRAPH).exists():
-        session = Session(checkpoint / GIVEN_GRAPH)
-        return lambda pixels: list(session.run(dict.fromkeys(session.inputs, pixels)).values())
+        return load_graph(checkpoint / GIVEN_GRAPH)
     import torch
 
     module = load_module(checkpoint)
     return lambda pixels: [module(torch.from_numpy(pixels)).numpy()]
 
 
-def own_processor(checkpoint: Path) -> Any:
+def load_processor(checkpoint: Path) -> Any:
     """The one built on Pillow, which needs no torchvision."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 

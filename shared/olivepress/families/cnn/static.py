@@ -1,7 +1,7 @@
 """Quantize a convolutional network to static int8."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,11 @@ from olivepress.tasks.image.samples import image_feeds
 
 _SEARCHED_CASES = 16
 # On drawn pictures, a classifier's KL can be ten times what it is on photographs.
-_ENOUGH_KL, _ENOUGH_ERROR = 0.3, 0.02
+_ENOUGH_KL = 0.3
+_ENOUGH_ERROR = 0.02
 _COVERED = 97
-_PATCHES_PER_IMAGE, _WIDEST = 96, 8192
+_PATCHES_PER_IMAGE = 96
+_WIDEST = 8192
 
 
 def write_static(path: Path, folder: Path, options: StaticOptions) -> dict[str, Any]:
@@ -48,7 +50,8 @@ def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options
     able = [node for node in graph if static_int8.can_quantize(node, varying)]
     asked = _asked(able, options)
     nodes = [node for node in able if asked.get(label(node)) != "float"]
-    if not (layers := {label(node) for node in nodes if is_standard(node)}):
+    layers = {label(node) for node in nodes if is_standard(node)}
+    if not layers:
         raise OlivepressError("Nothing would be quantized: the graph has no float32 Conv or linear layer left.")
     names = set(map(label, nodes))
     per_channel = {name for name in names if asked.get(name, options.weights) == "per_channel"}
@@ -59,20 +62,19 @@ def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options
     limits = replace(options.limits(), fixed=set(asked))
     if options.enough_kl is None:
         limits.enough = _ENOUGH_KL if graph.outputs[0].name == "logits" else _ENOUGH_ERROR
-    choices, choice, notes = search_graph(
-        model, scheme, list(cases[:_SEARCHED_CASES]), limits, options.workers, options.scheduler, finer
-    )
+    searched = list(cases[:_SEARCHED_CASES])
+    choices, choice, notes = search_graph(model, scheme, searched, limits, options.workers, options.scheduler, finer)
     if failure := notes.pop("failure"):
         raise CheckFailed(f"Static int8 does not work for this model: {failure}.")
 
-    raised, lowered = notes.pop("nodes_in_blocks"), names - set(notes["nodes_to_exclude"])
+    raised = notes.pop("nodes_in_blocks")
+    lowered = names - set(notes["nodes_to_exclude"])
     untouched = [node for node in graph if node.outputs[0].name in varying and label(node) not in lowered]
     choices.apply(model, choice)
     fused = static_int8.fuse(graph)
     io.remove_unused(model)
-    schemes = (
-        "per_channel" if name in per_channel or name in raised else "per_tensor" for name in sorted(layers & lowered)
-    )
+    by_channel = per_channel.union(raised)
+    schemes = ("per_channel" if name in by_channel else "per_tensor" for name in sorted(layers & lowered))
     return notes | {
         "fused": dict(fused),
         "layers": dict(Counter(schemes)),
@@ -83,20 +85,23 @@ def quantize_static(model: ir.Model, path: Path, cases: Sequence[Feeds], options
 
 def _calibrated(nodes: Sequence[ir.Node], per_channel: set[str], path: Path, cases: Sequence[Feeds]) -> StaticInt8:
     homes = {value: _measured_at(value) for node in nodes for value in (*static_int8.data_inputs(node), *node.outputs)}
-    feedback = PatchFeedback(layers := [node for node in nodes if is_standard(node)])
+    layers = [node for node in nodes if is_standard(node)]
+    feedback = PatchFeedback(layers)
     inputs = {label(node): str(operand(node, 0).name) for node in layers}
-    seen = observe(path, [*(str(home.name) for home in homes.values()), *inputs.values()], cases, feedback.add)
+    seen = _observe(path, [*(str(home.name) for home in homes.values()), *inputs.values()], cases, feedback)
     exact = {node.outputs[0] for node in layers if node.op_type == "Gemm" and node.outputs[0].is_graph_output()}
     grids = {str(value.name): _grid(home, seen) for value, home in homes.items() if value not in exact}
-    means = {name: seen[own].channel_means for name, own in inputs.items()}
+    means = {layer: seen[name].channel_means for layer, name in inputs.items()}
     return StaticInt8(grids, set(map(label, nodes)), per_channel, means, feedback.round)
 
 
 def _asked(nodes: Sequence[ir.Node], options: StaticOptions) -> dict[str, str]:
     """A whole name wins over a part of one, and a later entry over an earlier."""
-    names, asked = list(map(label, nodes)), dict[str, str]()
+    names = list(map(label, nodes))
+    asked: dict[str, str] = {}
     for pattern, scheme in options.layers.items():
-        if not (matches := [pattern] if pattern in names else [name for name in names if pattern in name]):
+        matches = [pattern] if pattern in names else [name for name in names if pattern in name]
+        if not matches:
             raise UsageError(f"layers: no layer has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
         asked |= dict.fromkeys(matches, scheme)
     return asked | {name: scheme for name, scheme in options.layers.items() if name in names}
@@ -111,10 +116,11 @@ def _measured_at(value: ir.Value) -> ir.Value:
 
 
 def _grid(value: ir.Value, seen: Mapping[str, Seen]) -> Grid:
-    own, add = seen[str(value.name)], edit.sole_consumer(value)
+    record = seen[str(value.name)]
     if value.is_graph_input():
-        return Grid.over(min(own.lows), max(own.highs))
-    low, high = own.bounds()
+        return Grid.over(min(record.lows), max(record.highs))
+    low, high = record.bounds()
+    add = edit.sole_consumer(value)
     if add is not None and add.op_type == "Add" and clamp_bounds(edit.sole_consumer(add.outputs[0])):
         # What the other term cannot lift above zero, the ReLU after the sum drops anyway.
         other = seen.get(str(_measured_at(operand(add, int(add.inputs[0] is value))).name))
@@ -139,20 +145,19 @@ class Seen:
         return float(np.percentile(self.lows, 100 - _COVERED)), float(np.percentile(self.highs, _COVERED))
 
 
-def observe(
-    graph: Path, names: Iterable[str], cases: Sequence[Feeds], also: Callable[[Feeds], None]
-) -> dict[str, Seen]:
+def _observe(graph: Path, names: Iterable[str], cases: Sequence[Feeds], feedback: PatchFeedback) -> dict[str, Seen]:
     seen = {name: Seen([], []) for name in names}
-    made = [name for name in seen if name not in cases[0]]
-    session = open_session(onnx.load(graph, load_external_data=False), made, graph.parent)
+    computed = [name for name in seen if name not in cases[0]]
+    session = open_session(onnx.load(graph, load_external_data=False), computed, graph.parent)
     for case in track(cases, "Calibrating"):
-        also(values := case | dict(zip(made, session.run(made, case), strict=True)))
-        for name, x in values.items():
-            if name in seen:
-                seen[name].lows.append(float(x.min(initial=0)))
-                seen[name].highs.append(float(x.max(initial=0)))
-                seen[name].channel_sums += x.reshape(*x.shape[:2], -1).mean((0, 2)) if x.ndim > 1 else 0
-    if broken := [name for name, own in seen.items() if not np.isfinite([own.lows, own.highs]).all()]:
+        values = case | dict(zip(computed, session.run(computed, case), strict=True))
+        feedback.add(values)
+        for name, record in seen.items():
+            x = values[name]
+            record.lows.append(float(x.min(initial=0)))
+            record.highs.append(float(x.max(initial=0)))
+            record.channel_sums += x.reshape(*x.shape[:2], -1).mean((0, 2)) if x.ndim > 1 else 0
+    if broken := [name for name, record in seen.items() if not np.isfinite([record.lows, record.highs]).all()]:
         raise OlivepressError(f"The value {broken[0]} is infinite or NaN on these samples, so it cannot be quantized.")
     return seen
 
@@ -161,16 +166,17 @@ class PatchFeedback:
     """A grouped layer has too few inputs for each output to gain, and is rounded to the nearest."""
 
     def __init__(self, layers: Iterable[ir.Node]) -> None:
-        self._layers = [own for own in layers if edit.attributes(own).get("group", 1) == 1]
+        self._layers = [layer for layer in layers if edit.attributes(layer).get("group", 1) == 1]
         self._patches: dict[str, list[np.ndarray]] = {}
         self._codes: dict[tuple[str, bytes], np.ndarray] = {}
         self._rng = np.random.default_rng(0)
 
     def add(self, values: Feeds) -> None:
         for layer in self._layers:
-            x, (_, *shape) = np.moveaxis(values[str(operand(layer, 0).name)], 1, -1), edit.shape_of(operand(layer, 1))
+            _, *shape = edit.shape_of(operand(layer, 1))
             if np.prod(shape) > _WIDEST:
                 continue
+            x = np.moveaxis(values[str(operand(layer, 0).name)], 1, -1)
             steps = edit.attributes(layer).get("dilations", [1] * len(shape[1:]))
             spans = [(size - 1) * step + 1 for size, step in zip(shape[1:], steps, strict=True)]
             padded = np.pad(x, [(0, 0), *((span // 2,) * 2 for span in spans), (0, 0)])

@@ -34,7 +34,8 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def can_quantize(node: ir.Node, floats: Container[str]) -> bool:
-    if node.domain or len(node.outputs) > 1 or not all(v.name in floats for v in (*data_inputs(node), *node.outputs)):
+    values = [*data_inputs(node), *node.outputs]
+    if node.domain or len(node.outputs) > 1 or not all(value.name in floats for value in values):
         return False
     # What makes an output is left in float where that costs nothing, which spares the output a rounding.
     return is_standard(node) or (node.op_type in MOVING + _COMPUTING and not node.outputs[0].is_graph_output())
@@ -66,33 +67,36 @@ class StaticInt8:
         inputs += self._weights(build, node) if is_standard(node) else []
         copy = build.copy(node)
         copy.resize_inputs(max(len(inputs), len(copy.inputs)))
-        for at, value in enumerate(inputs):
-            copy.replace_input_with(at, value)
+        for index, value in enumerate(inputs):
+            copy.replace_input_with(index, value)
         is_exact = node.op_type == "Gemm" and node.outputs[0].name not in self.grids
         return [copy.outputs[0] if is_exact else self._on_grid(build, copy.outputs[0], node.outputs[0])]
 
     def _on_grid(self, build: Builder, value: ir.Value, like: ir.Value) -> ir.Value:
-        if (key := (build.home, grid := self.grids[str(like.name)])) not in self._constants:
-            pair = (np.array(grid.scale, np.float32), "scale"), (np.array(grid.zero, np.uint8), "zero")
-            scale, zero = (build.constant(data, f"{like.name}.{kind}") for data, kind in pair)
-            self._constants[key] = scale, zero
-        return build.op(
-            "DequantizeLinear", build.op("QuantizeLinear", value, *self._constants[key]), *self._constants[key]
-        )
+        grid = self.grids[str(like.name)]
+        if (build.home, grid) not in self._constants:
+            scale = build.constant(np.array(grid.scale, np.float32), f"{like.name}.scale")
+            zero = build.constant(np.array(grid.zero, np.uint8), f"{like.name}.zero")
+            self._constants[build.home, grid] = scale, zero
+        scale, zero = self._constants[build.home, grid]
+        return build.op("DequantizeLinear", build.op("QuantizeLinear", value, scale, zero), scale, zero)
 
     def _weights(self, build: Builder, node: ir.Node) -> list[ir.Value]:
-        (weight, bias), name, step = weights_of(node), label(node), self.grids[str(operand(node, 0).name)].scale
-        groups, per_channel = edit.attributes(node).get("group", 1), name in self.per_channel
+        name = label(node)
+        weight, bias = weights_of(node)
+        step = self.grids[str(operand(node, 0).name)].scale
+        groups = edit.attributes(node).get("group", 1)
+        per_channel = name in self.per_channel
         # The kernels pair neighbouring input channels, and a depthwise kernel pairs nothing.
-        rows = np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
-        scales = channel_scales(rows, per_channel, is_paired := weight.shape[1] > 1 or groups < len(weight))
+        is_paired = weight.shape[1] > 1 or groups < len(weight)
+        channels_last = np.moveaxis(weight, 1, -1)
+        rows = channels_last.reshape(len(weight), -1)
+        scales = channel_scales(rows, per_channel, is_paired)
         # A channel whose weights are next to nothing would get a bias that 32 bits cannot hold.
         least = np.abs(bias) / (step * _LARGEST_BIAS)
         scales = np.maximum(scales, least if per_channel else least.max()).astype(np.float32)
         codes = self.round(name, rows, scales)
-        codes = np.moveaxis(
-            (bound_pairs(codes) if is_paired else codes).reshape(np.moveaxis(weight, 1, -1).shape), -1, 1
-        )
+        codes = np.moveaxis((bound_pairs(codes) if is_paired else codes).reshape(channels_last.shape), -1, 1)
         errors = ((codes.T * scales).T - weight).reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(3)
         bias = bias - (errors @ self.mean_inputs[name].reshape(groups, -1, 1)).ravel()
         steps = np.maximum(scales * np.float32(step), np.finfo(np.float32).tiny)
@@ -100,30 +104,25 @@ class StaticInt8:
 
         def stored(kind: str, data: np.ndarray, scale: np.ndarray) -> ir.Value:
             scale = scale if per_channel else np.array(scale[0])
-            parts = {"codes": data, "scales": scale} | (
-                {"zeros": np.zeros_like(scale, np.int8)} if kind == "weight" else {}
-            )
-            return build.op(
-                "DequantizeLinear", *(build.constant(x, f"{name}.{kind}.{key}") for key, x in parts.items()), axis=0
-            )
+            parts = {"codes": data, "scales": scale}
+            if kind == "weight":
+                parts["zeros"] = np.zeros_like(scale, np.int8)
+            constants = [build.constant(array, f"{name}.{kind}.{key}") for key, array in parts.items()]
+            return build.op("DequantizeLinear", *constants, axis=0)
 
         return [stored("weight", codes.astype(np.int8), scales), stored("bias", whole.astype(np.int32), steps)]
-
-
-def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type == "DequantizeLinear" else None
 
 
 def fuse(graph: ir.Graph) -> Counter[str]:
     """Drop each ReLU that the grid before it already applies, and each rounding to the grid that a value is on."""
     fused: Counter[str] = Counter()
     for node in list(graph):
-        before = _dequantizer(node.inputs[0] if node.inputs else None)
-        if before is None or (rounding := operand(before, 0).producer()) is None:
+        first = edit.optional_operand(node, 0)
+        before = None if first is None else first.producer()
+        if before is None or before.op_type != "DequantizeLinear" or not (rounding := operand(before, 0).producer()):
             continue
         if (bounds := clamp_bounds(node)) and edit.sole_consumer(before.outputs[0]):
-            scale, zero = (edit.read(operand(before, at)).item() for at in (1, 2))
+            scale, zero = (edit.read(operand(before, index)).item() for index in (1, 2))
             if zero == 0 and 255 * scale <= bounds[1] * 1.001 and (layer := operand(rounding, 0).producer()):
                 fused[f"{'Linear' if layer.op_type == 'Gemm' else layer.op_type}+ReLU"] += 1
                 edit.replace(node, before.outputs[0])

@@ -42,63 +42,60 @@ class Preprocessing:
             return cls(**plain.read(folder)["preprocessing"])
         if folder and (folder / "preprocessor_config.json").exists():
             return cls._of_transformers(read_json(folder / "preprocessor_config.json"))
-        if folder and (own := read_json(folder / "config.json").get("pretrained_cfg")):
-            return cls._of_timm(own)
-        channels, *size = (
-            own if isinstance(own, int) else usual
-            for own, usual in zip(list(shape or [None] * 4)[1:], (3, 224, 224), strict=False)
-        )
+        if folder and (settings := read_json(folder / "config.json").get("pretrained_cfg")):
+            return cls._of_timm(settings)
+        dims = zip(list(shape or [None] * 4)[1:], (3, 224, 224), strict=False)
+        channels, *size = (dim if isinstance(dim, int) else usual for dim, usual in dims)
         if len(shape or range(4)) != 4 or channels not in (1, 3):
             raise OlivepressError(f"The model's input is {shape}. An image's is [batch, 1 or 3, height, width].")
-        grey: dict[str, Any] = {"mean": [0.0], "std": [1.0]} if channels == 1 else {}
-        return cls(size, round(size[0] / 0.875) if size[0] == size[1] and channels == 3 else size, **grey)
+        if channels == 1:
+            return cls(size, size, mean=[0.0], std=[1.0])
+        return cls(size, round(size[0] / 0.875) if size[0] == size[1] else size)
 
     @classmethod
-    def _of_timm(cls, own: dict[str, Any]) -> Preprocessing:
-        size, mode = list(own["input_size"][1:]), own.get("crop_mode", "center")
+    def _of_timm(cls, settings: dict[str, Any]) -> Preprocessing:
+        size = list(settings["input_size"][1:])
+        mode = settings.get("crop_mode", "center")
         if mode not in ("center", "squash") or (mode == "center" and size[0] != size[1]):
             raise OlivepressError(f"The crop mode {mode!r} for images of {size} is not supported.")
-        larger = [int(side / own.get("crop_pct", 0.875)) for side in size]
-        resample = Image.Resampling[own.get("interpolation", "bilinear").upper()].value
-        return cls(
-            size, larger if mode == "squash" else larger[0], resample, mean=list(own["mean"]), std=list(own["std"])
-        )
+        larger = [int(side / settings.get("crop_pct", 0.875)) for side in size]
+        resize = larger if mode == "squash" else larger[0]
+        resample = Image.Resampling[settings.get("interpolation", "bilinear").upper()].value
+        return cls(size, resize, resample, mean=list(settings["mean"]), std=list(settings["std"]))
 
     @classmethod
-    def _of_transformers(cls, own: dict[str, Any]) -> Preprocessing:
+    def _of_transformers(cls, settings: dict[str, Any]) -> Preprocessing:
         def sides(given: Any) -> list[int]:
             given = {"shortest_edge": given} if isinstance(given, int) else given
             return [given.get(key) or given["shortest_edge"] for key in ("height", "width")]
 
-        given = own.get("size", 224)
-        size, is_cropped = sides(given), bool(own.get("do_center_crop"))
+        given = settings.get("size", 224)
+        size = sides(given)
+        is_cropped = bool(settings.get("do_center_crop"))
         by_shorter = "shortest_edge" in given if isinstance(given, dict) else is_cropped
         resize: int | list[int] = size[0] if by_shorter else size
-        if own.get("crop_pct"):
+        if settings.get("crop_pct"):
             # ConvNext's processor stops cropping at this size.
-            resize = int(size[0] / own["crop_pct"]) if size[0] < 384 else size
+            resize = int(size[0] / settings["crop_pct"]) if size[0] < 384 else size
         elif is_cropped:
-            size = sides(own["crop_size"])
-        mean, std = (np.resize(own.get(f"image_{key}", 0.5), 3).tolist() for key in ("mean", "std"))
-        normalization = (mean, std) if own.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
-        rescale = own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1
-        return cls(size, resize, own.get("resample", Image.Resampling.BILINEAR.value), False, rescale, *normalization)
+            size = sides(settings["crop_size"])
+        mean, std = (np.resize(settings.get(key, 0.5), 3).tolist() for key in ("image_mean", "image_std"))
+        normalization = (mean, std) if settings.get("do_normalize", True) else ([0.0] * 3, [1.0] * 3)
+        rescale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+        resample = settings.get("resample", Image.Resampling.BILINEAR.value)
+        return cls(size, resize, resample, False, rescale, *normalization)
 
     def pixels(self, image: Image.Image) -> np.ndarray:
-        sides = (
-            self.resize
-            if isinstance(self.resize, list)
-            else [int(self.resize * side / min(image.size)) for side in image.size[::-1]]
-        )
+        sides = self.resize
+        if not isinstance(sides, list):
+            sides = [int(sides * side / min(image.size)) for side in (image.height, image.width)]
         if sides[0] * sides[1] > (Image.MAX_IMAGE_PIXELS or np.inf):
             raise OlivepressError(f"An image of {image.width} by {image.height} pixels is too narrow to classify.")
-        top, left = (
-            (round if self.rounds_crop else int)((side - own) / 2) for side, own in zip(sides, self.size, strict=True)
-        )
+        rounded = round if self.rounds_crop else int
+        top, left = (rounded((side - kept) / 2) for side, kept in zip(sides, self.size, strict=True))
         resized = image.convert("L" if len(self.mean) == 1 else "RGB").resize((sides[1], sides[0]), self.resample)
-        values = np.atleast_3d(
-            np.asarray(resized.crop((left, top, left + self.size[1], top + self.size[0])), np.float32)
-        )
+        cropped = resized.crop((left, top, left + self.size[1], top + self.size[0]))
+        values = np.atleast_3d(np.asarray(cropped, np.float32))
         return np.ascontiguousarray(((values * self.rescale - self.mean) / self.std).transpose(2, 0, 1), np.float32)
 
     def read(self, path: Path) -> np.ndarray:
@@ -108,31 +105,33 @@ class Preprocessing:
 class Classifier:
     def __init__(self, bundle: Path, device: Device, threads: int | None = None) -> None:
         self.labels: list[str] = plain.read(bundle)["labels"]
-        self.preprocessing, self.provider = Preprocessing.of(bundle), device.provider
+        self.preprocessing = Preprocessing.of(bundle)
+        self.provider = device.provider
         self.session = Session(bundle / plain.graph_names(bundle)[0], device, threads)
 
     def outputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
         return self.session.run(dict.fromkeys(self.session.inputs, pixels[None]))
 
+    def label(self, index: int) -> str:
+        return self.labels[index] if index < len(self.labels) else str(index)
+
     def classify(self, path: Path, top: int) -> list[dict[str, Any]]:
-        if "logits" not in (outputs := self.outputs(self.preprocessing.read(path))):
+        outputs = self.outputs(self.preprocessing.read(path))
+        if "logits" not in outputs:
             raise OlivepressError("This model's output is not one score for each class.")
         logits = outputs["logits"].astype(np.float64).ravel()
         if not np.isfinite(logits).all():
             raise OlivepressError("The model's logits are infinite or NaN; does float16 overflow?")
         chances = np.exp(logits - np.logaddexp.reduce(logits))
         return [
-            {
-                "class": at,
-                "label": self.labels[at] if at < len(self.labels) else str(at),
-                "probability": round(float(chances[at]), 5),
-            }
-            for at in np.argsort(-logits, kind="stable")[:top].tolist()
+            {"class": index, "label": self.label(index), "probability": round(float(chances[index]), 5)}
+            for index in np.argsort(-logits, kind="stable")[:top].tolist()
         ]
 
     def rate(self) -> float:
         """Images a second, one at a time and already prepared."""
-        self.outputs(pixels := self.preprocessing.pixels(Image.new("RGB", (64, 64), "grey")))
+        pixels = self.preprocessing.pixels(Image.new("RGB", (64, 64), "grey"))
+        self.outputs(pixels)
         start = time.perf_counter()
         for _ in range(_TIMED_IMAGES):
             self.outputs(pixels)

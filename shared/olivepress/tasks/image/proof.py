@@ -81,22 +81,19 @@ class ImageProof(Proof):
             detail = f"{share:.1%} of {len(right)} labels are right; the source has {source_share:.1%}"
             margin = max(_ACCURACY_MARGIN, 1.5 / len(right))
             checks.append(Check("accuracy", share >= source_share - margin, detail, model.provider))
-        names = [Path(str(row.image)).name for row in self.examples] or [f"picture {n + 1}" for n in range(_BUILT_IN)]
-        labels = dict(enumerate(model.labels))
-        ours, theirs = ([labels.get(top, str(top)) for top in side] for side in (classes, source_classes))
+        names = [Path(str(example.image)).name for example in self.examples]
+        names = names or [f"picture {index + 1}" for index in range(_BUILT_IN)]
+        ours, theirs = (list(map(model.label, side)) for side in (classes, source_classes))
         return Verdict(checks, figures, shown_replies(names[:REPLIES_SHOWN], ours, theirs))
 
 
 def _class_of(label: str, labels: Sequence[str]) -> list[int]:
     """By its name, one of its names between commas, or its number. ImageNet has two cranes."""
-    wanted, names = (
-        label.strip().lower(),
-        [[own.strip().lower() for own in (name, *name.split(","))] for name in labels],
-    )
-    if found := [at for at, own in enumerate(names) if wanted in own]:
-        return found
+    wanted = label.strip().lower()
+    aliases = [[alias.strip().lower() for alias in (name, *name.split(","))] for name in labels]
+    if classes := [index for index, names in enumerate(aliases) if wanted in names]:
+        return classes
     if wanted.isdecimal() and (not labels or int(wanted) < len(labels)):
         return [int(wanted)]
-    raise UsageError(
-        f"The model has no class {label!r}. {nearest(label, [own for each in names for own in each])}"[:300]
-    )
+    known = [name for names in aliases for name in names]
+    raise UsageError(f"The model has no class {label!r}. {nearest(label, known)}"[:300])

@@ -25,12 +25,13 @@ def scene(seed: int) -> Image.Image:
     palette = (rng.uniform(0, 255, (6, 1)) + rng.normal(0, rng.uniform(10, 70), (6, 3))).clip(0, 255)
     image = _texture(rng, palette)
     for radius in np.sort(SIDE / 2 * rng.uniform(0.02, 1, rng.integers(4, 60)) ** 2 + 3)[::-1].tolist():
-        mask, (x, y) = Image.new("L", image.size), (rng.random(2) * SIDE).tolist()
-        turns, reach = np.linspace(0, 2 * np.pi, rng.choice([4, 5, 9, 40])), radius * rng.uniform(0.4, 1.6, 2)
+        x, y = (rng.random(2) * SIDE).tolist()
+        turns = np.linspace(0, 2 * np.pi, rng.choice([4, 5, 9, 40]))
+        reach = radius * rng.uniform(0.4, 1.6, 2)
         turns += rng.random() * np.pi
-        ImageDraw.Draw(mask).polygon(
-            np.column_stack([x + reach[0] * np.cos(turns), y + reach[1] * np.sin(turns)]).ravel().tolist(), 255
-        )
+        corners = np.column_stack([x + reach[0] * np.cos(turns), y + reach[1] * np.sin(turns)])
+        mask = Image.new("L", image.size)
+        ImageDraw.Draw(mask).polygon(corners.ravel().tolist(), 255)
         image.paste(_texture(rng, palette), mask=mask)
     return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 2)))
 
@@ -38,11 +39,10 @@ def scene(seed: int) -> Image.Image:
 def _texture(rng: np.random.Generator, palette: np.ndarray) -> Image.Image:
     """A blend of two colours by noise of some grain, which may repeat."""
     grain = rng.integers(256, size=(2 ** rng.integers(1, 8, 2)).tolist(), dtype=np.uint8)
-    repeated = np.tile(grain[: rng.choice([2, 3, 128]), : rng.choice([2, 3, 128])], grain.shape)[
-        : len(grain), : grain.shape[1]
-    ]
+    tile = grain[: rng.choice([2, 3, 128]), : rng.choice([2, 3, 128])]
+    repeated = np.tile(tile, grain.shape)[: len(grain), : grain.shape[1]]
     blend = Image.fromarray(repeated).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
-    first, second = (Image.new("RGB", blend.size, tuple(own)) for own in rng.choice(palette, 2).astype(int).tolist())
+    first, second = (Image.new("RGB", blend.size, tuple(rgb)) for rgb in rng.choice(palette, 2).astype(int).tolist())
     return Image.composite(first, second, blend)
 
 
@@ -54,11 +54,10 @@ def require_images(examples: Sequence[Example]) -> Sequence[Example]:
 
 def image_feeds(graph: Path, count: int, samples: Path | None) -> list[Feeds]:
     """For a graph that has its settings beside it."""
-    preprocessing, name = Preprocessing.of(graph.parent), str(io.load(graph).graph.inputs[0].name)
+    preprocessing = Preprocessing.of(graph.parent)
+    name = str(io.load(graph).graph.inputs[0].name)
     if samples is None:
         return [{name: preprocessing.pixels(scene(seed))[None]} for seed in range(count)]
     examples = require_images(read_examples(samples))
-    return [
-        {name: preprocessing.read(Path(str(own.image)))[None]}
-        for own in random.Random(0).sample(examples, min(count, len(examples)))
-    ]
+    chosen = random.Random(0).sample(examples, min(count, len(examples)))
+    return [{name: preprocessing.read(Path(str(example.image)))[None]} for example in chosen]
