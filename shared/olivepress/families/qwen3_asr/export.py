@@ -14,26 +14,13 @@ from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
-from olivepress.families.decoder import assemble as decoder
-from olivepress.families.decoder.assemble import Rope, decoder_config, lazy_weights
+from olivepress.families.decoder.assemble import Rope, assemble, decoder_config, lazy_weights
 from olivepress.families.decoder.export import describe_tokens
-from olivepress.families.qwen3_asr import GENAI_TYPE, GRAPHS
-from olivepress.families.qwen3_asr import source as qwen
-from olivepress.families.qwen3_asr.graphs import (
-    CHUNK_FRAMES,
-    CHUNK_TOKENS,
-    ENCODED,
-    FRAME,
-    HOP,
-    WAVEFORM,
-    add_encoder,
-    embedding_graph,
-    keep_decoder,
-    keep_encoder,
-)
+from olivepress.families.qwen3_asr import GENAI_TYPE, GRAPHS, graphs
+from olivepress.families.qwen3_asr.graphs import CHUNK_FRAMES, CHUNK_TOKENS, ENCODED, FRAME, HOP, WAVEFORM
 from olivepress.families.qwen3_asr.layout import flat_config
 from olivepress.families.qwen3_asr.model import QwenModel
-from olivepress.families.qwen3_asr.source import QwenSource, feature_extractor
+from olivepress.families.qwen3_asr.source import QwenSource, compare, feature_extractor, record
 from olivepress.graph import io
 from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.runtime import providers
@@ -56,22 +43,24 @@ def require_qwen3_asr(checkpoint: Path) -> None:
         raise OlivepressError(f"The model type {kind!r} is not supported: this is for Qwen3-ASR.")
     audio = _config(checkpoint).audio_config
     extractor = feature_extractor(checkpoint, audio.num_mel_bins)
-    found = (extractor.sampling_rate, extractor.n_fft, extractor.hop_length, 2 * audio.n_window)
-    if found != (wanted := (RATE, FRAME, HOP, CHUNK_FRAMES)):
-        raise OlivepressError(f"The checkpoint's rate, frame, hop and chunk are {found}, and only {wanted} work.")
+    framing = (extractor.sampling_rate, extractor.n_fft, extractor.hop_length, 2 * audio.n_window)
+    wanted = (RATE, FRAME, HOP, CHUNK_FRAMES)
+    if framing != wanted:
+        raise OlivepressError(f"The checkpoint's rate, frame, hop and chunk are {framing}, and only {wanted} work.")
 
 
 def export_qwen3_asr(checkpoint: Path, folder: Path) -> list[Check]:
-    heard = qwen.record(QwenSource(checkpoint), read_clips(HELD_OUT)[:2], [None, "en"])
+    recorded = record(QwenSource(checkpoint), read_clips(HELD_OUT)[:2], [None, "en"])
     memory.release()
     say("Exporting")
-    config, weights = _config(checkpoint), lazy_weights(checkpoint)
+    config = _config(checkpoint)
+    weights = lazy_weights(checkpoint)
     rotary = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(config.text_config)
     rope = Rope(rotary.inv_freq.numpy(), float(rotary.attention_scaling))
-    model = decoder.assemble(config.text_config, rope, config.audio_token_id, weights)
+    model = assemble(config.text_config, rope, config.audio_token_id, weights)
     sinusoids = transformers.models.qwen3_asr.modeling_qwen3_asr.SinusoidsPositionEmbedding
     positions = sinusoids(CHUNK_TOKENS, config.audio_config.d_model).positional_embedding
-    add_encoder(model.graph, config, positions.numpy(), weights)
+    graphs.add_encoder(model.graph, config, positions.numpy(), weights)
     io.save(model, folder / io.GRAPH_FILE)
     del model
     genai_config.write(folder, decoder_config(config.text_config, GENAI_TYPE))
@@ -80,7 +69,7 @@ def export_qwen3_asr(checkpoint: Path, folder: Path) -> list[Check]:
     # These graphs are only for the check, and read the whole graph's weights where they are.
     parts = write_parts(folder / io.GRAPH_FILE, checkpoint, folder, CPU, io.save_in_place)
     loaded = providers.load_on(folder, CPU, None, **{"session.disable_prepacking": "1"})
-    checks, _ = qwen.compare(QwenModel(folder, loaded), heard, None)
+    checks, _ = compare(QwenModel(folder, loaded), recorded, None)
     require(checks, "The export")
     for part in parts:
         part.unlink()
@@ -91,11 +80,14 @@ def write_parts(
     whole: Path, checkpoint: Path, folder: Path, device: Device, save: Callable[[ir.Model, Path], None] = io.save
 ) -> list[Path]:
     """GenAI's three graphs, and its settings for them."""
-    source, config = _config(checkpoint), genai_config.read(whole.parent)
-    width, speech, text = source.text_config.hidden_size, io.load(whole), io.load(whole)
-    keep_encoder(speech, feature_extractor(checkpoint, source.audio_config.num_mel_bins).mel_filters, width)
-    embedding = embedding_graph(source.audio_token_id, width, keep_decoder(text, width))
-    sections, encoded = config["model"], {"audio_features": ENCODED}
+    source = _config(checkpoint)
+    config = genai_config.read(whole.parent)
+    width = source.text_config.hidden_size
+    speech, text = io.load(whole), io.load(whole)
+    graphs.keep_encoder(speech, feature_extractor(checkpoint, source.audio_config.num_mel_bins).mel_filters, width)
+    embedding = graphs.embedding_graph(source.audio_token_id, width, graphs.keep_decoder(text, width))
+    sections = config["model"]
+    encoded = {"audio_features": ENCODED}
     sections["audio_token_id"] = source.audio_token_id
     sections["speech"] = {"inputs": {"audio_embeds": WAVEFORM, "audio_sizes": "audio_sizes"}, "outputs": encoded}
     sections["embedding"] = {"inputs": {"input_ids": "input_ids", **encoded}, "outputs": {EMBEDS_INPUT: EMBEDS_INPUT}}

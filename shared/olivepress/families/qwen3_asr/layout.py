@@ -22,15 +22,16 @@ def flat_config(config: dict[str, Any]) -> dict[str, Any]:
     if not is_original(config):
         return config
     thinker = config["thinker_config"]
-    text, audio = thinker["text_config"] | {"model_type": "qwen3"}, thinker["audio_config"]
+    text = thinker["text_config"] | {"model_type": "qwen3"}
+    audio = thinker["audio_config"]
     # Its RoPE has three sections, which all see the same positions when there is only audio and text.
     for key in ("rope_scaling", "rope_parameters"):
         if (rope := text.pop(key, None)) is not None:
-            text[key] = {name: own for name, own in rope.items() if "mrope" not in name and name != "interleaved"}
+            text[key] = {name: value for name, value in rope.items() if "mrope" not in name and name != "interleaved"}
     return {
         "model_type": "qwen3_asr",
         "text_config": text,
-        "audio_config": {key: own for key, own in audio.items() if key not in _UNKNOWN_TO_TRANSFORMERS},
+        "audio_config": {key: value for key, value in audio.items() if key not in _UNKNOWN_TO_TRANSFORMERS},
         "tie_word_embeddings": text.get("tie_word_embeddings", False),
         **{key: thinker[key] for key in ("audio_token_id", "dtype") if key in thinker},
     }
@@ -44,9 +45,10 @@ def write(shards: list[Path], folder: Path) -> None:
     from safetensors.torch import load_file, save_file
 
     write_json(folder / "config.json", flat_config(read_json(folder / "config.json")))
-    places: dict[str, str] = {}
-    for at, shard in enumerate(shards):
+    weight_map: dict[str, str] = {}
+    for index, shard in enumerate(shards):
+        file = f"model-{index:05}.safetensors"
         weights = {_new_name(name): weight for name, weight in load_file(shard).items()}
-        save_file(weights, folder / (file := f"model-{at:05}.safetensors"), {"format": "pt"})
-        places |= dict.fromkeys(weights, file)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
+        save_file(weights, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(weights, file)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})

@@ -28,7 +28,8 @@ CLOSING = "<|audio_end|><|im_end|>\n<|im_start|>assistant\n"
 LONGEST_CONTEXT = 4096
 _CODES = {name.lower(): code for code, name in LANGUAGES.items()}
 # Some scripts take a token for each letter.
-_TOKENS_PER_SECOND, _SPARE_TOKENS = 25, 32
+_TOKENS_PER_SECOND = 25
+_SPARE_TOKENS = 32
 
 
 def audio_tokens(samples: int) -> int:
@@ -41,7 +42,10 @@ def most_tokens(seconds: float) -> int:
 
 
 class QwenTokens:
-    is_multilingual, can_translate, first_timestamp, languages = True, False, sys.maxsize, LANGUAGES
+    is_multilingual = True
+    can_translate = False
+    first_timestamp = sys.maxsize
+    languages = LANGUAGES
 
     def __init__(
         self,
@@ -52,15 +56,16 @@ class QwenTokens:
     ) -> None:
         """`special` has the tokenizer's added tokens, which all come after its words."""
         try:
-            self.end, self._turn_end, self.audio, self._marker = (
-                special[name] for name in ("<|endoftext|>", "<|im_end|>", "<|audio_pad|>", "<asr_text>")
-            )
+            self.end = self.idle = special["<|endoftext|>"]
+            self._turn_end = special["<|im_end|>"]
+            self.audio = special["<|audio_pad|>"]
+            self._marker = special["<asr_text>"]
         except KeyError as error:
             raise OlivepressError(f"The tokenizer is not Qwen3-ASR's: it has no {error.args[0]}.") from None
         if control := next((name for name in special if name in context), None):
             raise UsageError(f"{control} is one of the model's control tokens, so it cannot be part of the context.")
         require_prompt(context, LONGEST_CONTEXT)
-        self.idle, self._encode, self._decode = self.end, encode, decode
+        self._encode, self._decode = encode, decode
         self._opening, self._closing = encode(OPENING.format(context)), encode(CLOSING)
         if len(self._opening) > LONGEST_CONTEXT:
             raise UsageError(f"The context has {len(self._opening)} tokens, and the limit is {LONGEST_CONTEXT}.")
@@ -91,16 +96,19 @@ class QwenTokens:
         attempt.prompt = self._closing[-1:] + (self._encode(f"language {LANGUAGES[code]}<asr_text>") if code else [])
 
     def restrict(self, logits: np.ndarray, written: Sequence[int], timestamps: bool) -> None:
-        end, marker = max(logits[self.end], logits[self._turn_end]), logits[self._marker]
+        end = max(logits[self.end], logits[self._turn_end])
+        marker = -np.inf if self._marker in written else logits[self._marker]
         logits[self.end :] = -np.inf
-        logits[self.end], logits[self._marker] = end, -np.inf if self._marker in written else marker
+        logits[self.end] = end
+        logits[self._marker] = marker
 
     def finish(self, attempt: Attempt) -> None:
         """Move the language from what was written to the prompt."""
         if self._marker in attempt.written:
             cut = attempt.written.index(self._marker) + 1
             name = self.text(attempt.written[:cut]).strip().lower().removeprefix("language").strip()
-            attempt.prompt, attempt.written = attempt.prompt + attempt.written[:cut], attempt.written[cut:]
+            attempt.prompt = attempt.prompt + attempt.written[:cut]
+            attempt.written = attempt.written[cut:]
             if attempt.written and name not in ("", "none"):
                 attempt.language.code = attempt.language.code or _CODES.get(name, name)
 
@@ -110,9 +118,10 @@ class QwenModel:
     batch_size = 1
 
     def __init__(self, bundle: Path, model: og.Model, context: str = "") -> None:
-        self._decoder = decoder = TextModel(bundle, model)
-        self.loaded, self.provider = model, decoder.provider
-        self.tokens = QwenTokens(tokenizer.added_tokens(bundle), decoder.encode, self._decode, context)
+        self.loaded = model
+        self._decoder = TextModel(bundle, model)
+        self.provider = self._decoder.provider
+        self.tokens = QwenTokens(tokenizer.added_tokens(bundle), self._decoder.encode, self._decode, context)
 
     def text(self, tokens: Sequence[int]) -> str:
         return self.tokens.text(tokens)
@@ -121,11 +130,14 @@ class QwenModel:
         return str(self._decoder.tokenizer.decode(np.array(tokens, np.int32))) if tokens else ""
 
     def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
-        (samples,), inputs = clips, og.NamedTensors()
+        (samples,) = clips
         ids = self.tokens.around(len(samples))
-        inputs["input_ids"], inputs["waveform"] = np.array([ids], np.int32), np.ascontiguousarray(samples[None])
+        inputs = og.NamedTensors()
+        inputs["input_ids"] = np.array([ids], np.int32)
+        inputs["waveform"] = np.ascontiguousarray(samples[None])
         inputs["audio_sizes"] = np.array([audio_tokens(len(samples))], np.int64)
         generator = self._decoder.greedy(len(ids) + most_tokens(len(samples) / RATE) + 1)
         generator.set_inputs(inputs)
         while True:
-            generator.append_tokens(np.array((yield generator.get_logits()[:, -1]), np.int32))
+            chosen = yield generator.get_logits()[:, -1]
+            generator.append_tokens(np.array(chosen, np.int32))

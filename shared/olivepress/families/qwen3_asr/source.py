@@ -35,10 +35,8 @@ class QwenSource:
     batch_size = 1
 
     def __init__(self, checkpoint: Path, dtype: torch.dtype = torch.float32) -> None:
-        self.model, tokenizer = (
-            reference.load_model(checkpoint, dtype).to(best_device()),
-            reference.load_tokenizer(checkpoint),
-        )
+        self.model = reference.load_model(checkpoint, dtype).to(best_device())
+        tokenizer = reference.load_tokenizer(checkpoint)
         self.extractor = feature_extractor(checkpoint, self.model.config.audio_config.num_mel_bins)
         self.tokens = QwenTokens(tokenizer.get_added_vocab(), tokenizer.encode, tokenizer.decode)
         self.with_context = QwenTokens(tokenizer.get_added_vocab(), tokenizer.encode, tokenizer.decode, _CONTEXT)
@@ -48,13 +46,14 @@ class QwenSource:
 
     def features(self, samples: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """Padded to whole seconds, and their mask."""
-        made = self.extractor([samples], sampling_rate=RATE, padding=True, return_attention_mask=True)
-        return made["input_features"], made["attention_mask"]
+        extracted = self.extractor([samples], sampling_rate=RATE, padding=True, return_attention_mask=True)
+        return extracted["input_features"], extracted["attention_mask"]
 
     @torch.inference_mode()
     def read(self, samples: np.ndarray, reply: Sequence[int]) -> Any:
         """With logits for each token of the reply, and for the next."""
-        (features, mask), device = self.features(samples), self.model.device
+        features, mask = self.features(samples)
+        device = self.model.device
         return self.model(
             input_ids=torch.tensor([[*self.tokens.around(len(samples)), *reply]], device=device),
             input_features=features.to(device, self.model.dtype),
@@ -75,10 +74,8 @@ class QwenSource:
         return Attempt(window, Language(language if way % 2 else None))
 
     def window(self, attempt: Attempt) -> Tensors:
-        (features, mask), prompt = (
-            self.features(attempt.window.samples),
-            self.tokens.around(len(attempt.window.samples)),
-        )
+        features, mask = self.features(attempt.window.samples)
+        prompt = self.tokens.around(len(attempt.window.samples))
         return {
             "input_ids": torch.tensor([prompt + attempt.prompt[1:] + attempt.written]),
             FEATURES: features[..., : mask.sum()].contiguous(),
@@ -100,8 +97,10 @@ class Recorded:
 def record(source: QwenSource, clips: Sequence[Clip], languages: Sequence[str | None]) -> list[Recorded]:
     recorded: list[Recorded] = []
     for window, language in first_windows(clips, languages):
-        decode(source, [attempt := source.attempt(window, language, len(recorded))])
-        samples, reply = window.samples, attempt.prompt[1:] + attempt.written
+        attempt = source.attempt(window, language, way=len(recorded))
+        decode(source, [attempt])
+        samples = window.samples
+        reply = attempt.prompt[1:] + attempt.written
         logits = source.read(samples, reply).logits[0].cpu().numpy()
         recorded.append(Recorded(samples, reply, logits, source.with_context.around(len(samples)), source.text(reply)))
     return recorded
@@ -111,17 +110,17 @@ def compare(
     model: QwenModel, recorded: Sequence[Recorded], max_kl: float | None, limit: int | None = None
 ) -> tuple[list[Check], fidelity.Distance]:
     """Without `max_kl`, the bundle must match to within rounding. `limit` is of the tokens for each clip."""
-    found = fidelity.distance_of(
+    distance = fidelity.distance_of(
         pair
         for clip in track(recorded, "Comparing logits")
         for pair in fidelity.teacher_forced(model.steps([clip.samples]), clip.reply, clip.logits[:limit])
     )
-    return [fidelity.parity_or_kl_check(found, max_kl, model.provider)], found
+    return [fidelity.parity_or_kl_check(distance, max_kl, model.provider)], distance
 
 
 def token_check(bundle: Path, model: QwenModel, recorded: Recorded) -> Check:
-    if (got := QwenModel(bundle, model.loaded, _CONTEXT).tokens.around(len(recorded.samples))) != recorded.prompt:
-        return Check(
-            "tokens", False, f"GenAI encodes the prompt as {got[:24]}, and transformers as {recorded.prompt[:24]}"
-        )
+    want = recorded.prompt
+    got = QwenModel(bundle, model.loaded, _CONTEXT).tokens.around(len(recorded.samples))
+    if got != want:
+        return Check("tokens", False, f"GenAI encodes the prompt as {got[:24]}, and transformers as {want[:24]}")
     return decoding_check(model.text(recorded.reply), recorded.words)

@@ -10,12 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from olivepress.graph import edit
-from olivepress.graph.edit import MICROSOFT, declare
+from olivepress.graph.edit import MICROSOFT, declare, operand
 from olivepress.graph.layers import PAST, PRESENT, Layers, Weights
 
-FEATURES, HIDDEN = "audio_features", "hidden_states"
+FEATURES = "audio_features"
+HIDDEN = "hidden_states"
 # Identities, which give a rotation of the encoder's stream a place to begin and end.
-STREAM_ENTRY, STREAM_EXIT = "encoder.stream_entry", "encoder.stream_exit"
+STREAM_ENTRY = "encoder.stream_entry"
+STREAM_EXIT = "encoder.stream_exit"
 POSITIONS = 1500
 END = 2**31 - 1
 _FLOAT = ir.DataType.FLOAT
@@ -52,7 +54,9 @@ class _Writer(Layers):
         return self.norm(*self.encoder_layers(stream, "encoder", self.config), "encoder.layer_norm")[0]
 
     def decoder(self, ids: ir.Value, audio: ir.Value) -> ir.Value:
-        build, heads, vocabulary = self.at("decoder"), self.config.decoder_attention_heads, self.config.vocab_size
+        build = self.at("decoder")
+        heads = self.config.decoder_attention_heads
+        vocabulary = self.config.vocab_size
         pasts = [
             [self.cache(ir.val(""), PAST.format(kind, "self", index), "past") for kind in ("key", "value")]
             for index in range(self.config.decoder_layers)
@@ -63,14 +67,14 @@ class _Writer(Layers):
         positions = build.op("Range", first, build.op("Add", first, length), build.integers(1))
         places = self.weight("decoder.embed_positions.weight", self.config.max_target_positions, self.width)
         tokens = build.op("Gather", self.weight("decoder.embed_tokens.weight", vocabulary, self.width), ids)
-        stream, branch = build.op("Add", tokens, build.op("Gather", places, positions)), None
+        stream = build.op("Add", tokens, build.op("Gather", places, positions))
+        branch = None
         for index, past in enumerate(pasts):
             layer = f"decoder.layers.{index}"
             x, stream = self.norm(stream, branch, f"{layer}.self_attn_layer_norm")
-            inputs = [*self.projections(x, f"{layer}.self_attn", "qkv"), None, None, None, *past]
-            branch, presents = self.attention(
-                f"{layer}.self_attn", *inputs, num_heads=heads, unidirectional=1, outputs=3
-            )
+            self_attention = f"{layer}.self_attn"
+            inputs = [*self.projections(x, self_attention, "qkv"), None, None, None, *past]
+            branch, presents = self.attention(self_attention, *inputs, num_heads=heads, unidirectional=1, outputs=3)
             for kind, present in zip(("key", "value"), presents, strict=True):
                 build.graph.outputs.append(self.cache(present, PRESENT.format(kind, "self", index), "total"))
             x, stream = self.norm(stream, branch, f"{layer}.encoder_attn_layer_norm")
@@ -110,14 +114,13 @@ def stream_entry(graph: ir.Graph) -> ir.Value:
 
 
 def encoder_nodes(graph: ir.Graph) -> list[ir.Node]:
-    heard = edit.downstream(graph, [features_input(graph)]) - edit.downstream(
-        graph, set(graph.inputs) - {features_input(graph)}
-    )
-    return [node for node in graph if node.outputs[0] in heard]
+    features = {features_input(graph)}
+    audio_only = edit.downstream(graph, features) - edit.downstream(graph, set(graph.inputs) - features)
+    return [node for node in graph if node.outputs[0] in audio_only]
 
 
 def attentions(graph: ir.Graph) -> tuple[list[ir.Node], list[ir.Node]]:
-    """Those that look at the audio: the encoder's own, and the decoder's."""
+    """Those that look at the audio: the encoder's self-attention, and the decoder's cross-attention."""
     encoder = set(encoder_nodes(graph))
-    found = [n for n in graph if n.op_type == "MultiHeadAttention" and edit.operand(n, 1).producer() in encoder]
-    return [node for node in found if node in encoder], [node for node in found if node not in encoder]
+    nodes = [node for node in graph if node.op_type == "MultiHeadAttention" and operand(node, 1).producer() in encoder]
+    return [node for node in nodes if node in encoder], [node for node in nodes if node not in encoder]

@@ -23,18 +23,21 @@ def measure_grids(graph_path: Path) -> list[Grid]:
     model = io.load(graph_path)
     split.keep_encoder(model.graph)
     io.tidy(model)
-    names, shape = [output.name or "" for output in model.graph.outputs[1:]], features_input(model.graph).shape
+    names = [output.name or "" for output in model.graph.outputs[1:]]
+    shape = features_input(model.graph).shape
     assert shape is not None
     session = open_session(ir.to_proto(model), names, graph_path.parent)
-    extractor, bounds = transformers.WhisperFeatureExtractor(feature_size=shape[1]), []
+    extractor = transformers.WhisperFeatureExtractor(feature_size=shape[1])
+    bounds = []
     for clip in read_clips(CALIBRATION)[::_EVERY_NTH_CLIP]:
         features = extractor(next(audio.windows(clip.audio)).samples, sampling_rate=audio.RATE, return_tensors="np")
-        caches = [x[0].swapaxes(0, 1) for x in session.run(None, {FEATURES: features.input_features})]
+        caches = [output[0].swapaxes(0, 1) for output in session.run(None, {FEATURES: features.input_features})]
         in_use = np.ptp(caches[0], axis=(1, 2)) > 0
         bounds.append([(cache[in_use].min(0).ravel(), cache[in_use].max(0).ravel()) for cache in caches])
     grids = []
-    for at, (low, high) in enumerate(zip(np.min(bounds, 0)[:, 0], np.max(bounds, 0)[:, 1], strict=True)):
-        centre = (low + high) / 2 * (at % 2 == 0)
+    for index, (low, high) in enumerate(zip(np.min(bounds, 0)[:, 0], np.max(bounds, 0)[:, 1], strict=True)):
+        # Keys and values alternate, and only keys may be shifted.
+        centre = (low + high) / 2 if index % 2 == 0 else np.zeros_like(low)
         scale = np.maximum(high - centre, centre - low).clip(min=1e-6) * _MARGIN / 127
         grids.append(Grid(scale, -centre / scale))
     return grids

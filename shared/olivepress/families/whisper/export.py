@@ -1,4 +1,4 @@
-"""Export Whisper in float32, and prove the export against PyTorch."""
+"""Export Whisper in float32 with GenAI's settings, and prove the export against PyTorch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,11 +16,10 @@ from olivepress.basics.files import read_json, write_json
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
-from olivepress.families.whisper import source as fidelity
 from olivepress.families.whisper import split
 from olivepress.families.whisper.assemble import FEATURES, HIDDEN, POSITIONS, assemble
 from olivepress.families.whisper.model import WhisperModel, generation_settings
-from olivepress.families.whisper.source import WhisperSource
+from olivepress.families.whisper.source import WhisperSource, compare, record
 from olivepress.families.whisper.split import Grid
 from olivepress.graph import io
 from olivepress.graph.layers import PAST, PRESENT
@@ -40,32 +39,16 @@ def require_whisper(checkpoint: Path) -> None:
 
 
 def export_whisper(checkpoint: Path, folder: Path) -> list[Check]:
-    heard = fidelity.record(WhisperSource(checkpoint), read_clips(HELD_OUT)[:2], ["en", "en"])
+    recorded = record(WhisperSource(checkpoint), read_clips(HELD_OUT)[:2], ["en", "en"])
     say("Exporting")
     _write(checkpoint, folder)
     # The halves are only for the check, and read the whole graph's weights where they are.
     halves = write_halves(folder / io.GRAPH_FILE, folder, on_cpu=False, save=io.save_in_place)
-    checks, _ = fidelity.compare(WhisperModel(folder, providers.load_on(folder, CPU)), heard, None)
+    checks, _ = compare(WhisperModel(folder, providers.load_on(folder, CPU)), recorded, None)
     require(checks, "The export")
     for half in halves:
         half.unlink()
     return checks
-
-
-def _write(checkpoint: Path, folder: Path) -> None:
-    model = reference.load_model(checkpoint, "auto")
-    weights = {name.removeprefix("model."): partial(_widened, weight) for name, weight in model.state_dict().items()}
-    io.save(assemble(model.config, weights), folder / io.GRAPH_FILE)
-    write(folder, checkpoint, model.config)
-    source = reference.load_tokenizer(checkpoint)
-    source.save_pretrained(folder)
-    config, end = genai_config.read(folder), source.convert_tokens_to_ids("<|endoftext|>")
-    genai_config.set_token_ids(config, end, [end], end)
-    genai_config.write(folder, config)
-
-
-def _widened(weight: torch.Tensor) -> np.ndarray:
-    return weight.float().numpy()
 
 
 def write_halves(
@@ -76,7 +59,8 @@ def write_halves(
     save: Callable[[ir.Model, Path], None] = io.save,
 ) -> list[Path]:
     """The encoder's file and the decoder's."""
-    sections, paths = genai_config.read(whole.parent)["model"], []
+    sections = genai_config.read(whole.parent)["model"]
+    paths = []
     for name, cut in (("encoder", split.keep_encoder), ("decoder", partial(split.keep_decoder, on_cpu=on_cpu))):
         model = io.load(whole)
         cut(model.graph, grids=grids)
@@ -85,22 +69,38 @@ def write_halves(
     return paths
 
 
-def write(folder: Path, checkpoint: Path, model: Any) -> None:
-    """`model` is the checkpoint's transformers config."""
-    genai_config.write(folder, _genai_config(model))
+def _write(checkpoint: Path, folder: Path) -> None:
+    model = reference.load_model(checkpoint, "auto")
+    weights = {name.removeprefix("model."): partial(_widened, weight) for name, weight in model.state_dict().items()}
+    io.save(assemble(model.config, weights), folder / io.GRAPH_FILE)
+    write_json(folder / genai_config.AUDIO_PROCESSOR, _audio_processor(model.config.num_mel_bins))
+    write_json(folder / genai_config.GENERATION, generation_settings(checkpoint))
+    tokenizer = reference.load_tokenizer(checkpoint)
+    tokenizer.save_pretrained(folder)
+    config = _genai_config(model.config)
+    end = tokenizer.convert_tokens_to_ids("<|endoftext|>")
+    genai_config.set_token_ids(config, end, [end], end)
+    genai_config.write(folder, config)
+
+
+def _widened(weight: torch.Tensor) -> np.ndarray:
+    return weight.float().numpy()
+
+
+def _audio_processor(mel_bins: int) -> genai_config.Config:
     framing = {"n_fft": 400, "hop_length": 160}
     steps: dict[str, genai_config.Config] = {
         "AudioDecoder": {},
         "STFTNorm": {**framing, "frame_length": 400},
-        "LogMelSpectrum": {**framing, "chunk_size": 30, "n_mel": model.num_mel_bins},
+        "LogMelSpectrum": {**framing, "chunk_size": 30, "n_mel": mel_bins},
     }
-    sequence = genai_config.operations(steps)
-    write_json(folder / genai_config.AUDIO_PROCESSOR, {"feature_extraction": {"sequence": sequence}})
-    write_json(folder / genai_config.GENERATION, generation_settings(checkpoint))
+    return {"feature_extraction": {"sequence": genai_config.operations(steps)}}
 
 
 def _genai_config(model: Any) -> genai_config.Config:
-    def graph(name: str, heads: int, layers: int, inputs: dict[str, str], outputs: dict[str, str]) -> dict[str, Any]:
+    """`model` is the checkpoint's transformers config."""
+
+    def section(name: str, heads: int, layers: int) -> genai_config.Config:
         return {
             "filename": f"{name}.onnx",
             "session_options": {"provider_options": []},
@@ -109,27 +109,17 @@ def _genai_config(model: Any) -> genai_config.Config:
             "num_attention_heads": heads,
             "num_key_value_heads": heads,
             "num_hidden_layers": layers,
-            "inputs": inputs,
-            "outputs": outputs,
         }
 
     def caches(role: str, pattern: str, attention: str) -> dict[str, str]:
         return {f"{role}_{kind}_names": pattern.format(kind, attention, "%d") for kind in ("key", "value")}
 
-    encoder = graph(
-        "encoder",
-        model.encoder_attention_heads,
-        model.encoder_layers,
-        {"audio_features": FEATURES},
-        {"encoder_hidden_states": HIDDEN, **caches("cross_present", PRESENT, "cross")},
-    )
-    decoder = graph(
-        "decoder",
-        model.decoder_attention_heads,
-        model.decoder_layers,
-        {"input_ids": "input_ids", **caches("past", PAST, "self"), **caches("cross_past", PAST, "cross")},
-        {"logits": "logits", **caches("present", PRESENT, "self")},
-    )
+    encoder = section("encoder", model.encoder_attention_heads, model.encoder_layers)
+    encoder["inputs"] = {"audio_features": FEATURES}
+    encoder["outputs"] = {"encoder_hidden_states": HIDDEN, **caches("cross_present", PRESENT, "cross")}
+    decoder = section("decoder", model.decoder_attention_heads, model.decoder_layers)
+    decoder["inputs"] = {"input_ids": "input_ids"} | caches("past", PAST, "self") | caches("cross_past", PAST, "cross")
+    decoder["outputs"] = {"logits": "logits", **caches("present", PRESENT, "self")}
     ids = {name: getattr(model, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id", "vocab_size")}
     length = model.max_target_positions
     return {

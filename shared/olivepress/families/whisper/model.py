@@ -1,4 +1,4 @@
-"""Step through a Whisper bundle in stock GenAI."""
+"""Step through a Whisper bundle in stock GenAI, and the rules for the tokens that it may write."""
 
 import io
 import math
@@ -18,7 +18,8 @@ from olivepress.tasks.speech.audio import RATE, WINDOW
 from olivepress.tasks.speech.decoding import NO_SPEECH, Attempt, log_probability
 
 _FRAME = 400
-_CACHE_BYTES, _LARGEST_BATCH = 200e6, 8
+_CACHE_BYTES = 200e6
+_LARGEST_BATCH = 8
 _SMALLEST_MULTILINGUAL = 51865
 
 _GENERATION_KEYS = (
@@ -33,17 +34,14 @@ _GENERATION_KEYS = (
 
 class WhisperModel:
     def __init__(self, bundle: Path, model: og.Model) -> None:
-        self.model, self.config = model, genai_config.read(bundle)["model"]
+        self.model = model
+        self.config = genai_config.read(bundle)["model"]
         self.provider: str = model.device_type.lower()
         self.context: int = self.config["context_length"]
         self.processor = model.create_multimodal_processor()
-        settings = bundle / genai_config.GENERATION
-        self.tokens = WhisperTokens(
-            tokenizer.added_tokens(bundle),
-            self.config["vocab_size"],
-            read_json(settings) if settings.exists() else {},
-            self.context,
-        )
+        settings_file = bundle / genai_config.GENERATION
+        settings = read_json(settings_file) if settings_file.exists() else {}
+        self.tokens = WhisperTokens(tokenizer.added_tokens(bundle), self.config["vocab_size"], settings, self.context)
         decoder = self.config["decoder"]
         cache_bytes = 2 * 1500 * 4 * decoder["hidden_size"] * decoder["num_hidden_layers"]
         self.batch_size = max(1, min(_LARGEST_BATCH, int(_CACHE_BYTES / cache_bytes)))
@@ -64,7 +62,8 @@ class WhisperModel:
         """Yields the logits of each clip, and takes the token that each continues with."""
         generator = self.listen(clips)
         while True:
-            self.force(generator, (yield generator.get_logits()[:, -1]))
+            chosen = yield generator.get_logits()[:, -1]
+            self.force(generator, chosen)
 
     def force(self, generator: og.Generator, tokens: Sequence[int]) -> None:
         """GenAI takes no tokens in the middle of a batch, but it follows its logits."""
@@ -83,7 +82,8 @@ def wav_bytes(samples: np.ndarray) -> bytes:
     padded = np.pad(samples, (0, min(_FRAME, WINDOW - len(samples)))).astype(np.float64)
     # Lossy formats overshoot full scale.
     padded /= max(1, np.abs(padded).max())
-    with wave.open(buffer := io.BytesIO(), "wb") as file:
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
         file.setparams((1, 4, RATE, len(padded), "NONE", ""))
         file.writeframes((padded * (2**31 - 1)).astype(np.int32).tobytes())
     return buffer.getvalue()
@@ -95,18 +95,20 @@ class WhisperTokens:
     ) -> None:
         """`special` has the tokenizer's added tokens, and `settings` the keys of generation_config.json."""
         try:
-            self.start, self.end, self.transcribe, self.translate, self.no_timestamps = (
-                special[f"<|{name}|>"]
-                for name in ("startoftranscript", "endoftext", "transcribe", "translate", "notimestamps")
-            )
+            self.start = special["<|startoftranscript|>"]
+            self.end = special["<|endoftext|>"]
+            self.transcribe = special["<|transcribe|>"]
+            self.translate = special["<|translate|>"]
+            self.no_timestamps = special["<|notimestamps|>"]
         except KeyError as error:
             raise OlivepressError(f"The tokenizer is not Whisper's: it has no {error.args[0]}.") from None
-        self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
+        self.no_speech = self.no_timestamps - 1
+        self.first_timestamp = self.no_timestamps + 1
         # A token that GenAI does not take for padding.
-        self.idle, self.context = self.no_timestamps, context
-        self.can_translate = self.is_multilingual = bool(
-            settings.get("is_multilingual", vocabulary_size >= _SMALLEST_MULTILINGUAL)
-        )
+        self.idle = self.no_timestamps
+        self.context = context
+        self.is_multilingual = bool(settings.get("is_multilingual", vocabulary_size >= _SMALLEST_MULTILINGUAL))
+        self.can_translate = self.is_multilingual
         self.languages = {name[2:-2]: token for name, token in special.items() if self.start < token < self.translate}
         self._suppressed, self._never_first = (
             [token for token in settings.get(key) or [] if 0 <= token < vocabulary_size]
@@ -114,9 +116,8 @@ class WhisperTokens:
         )
         self._latest_first = self.first_timestamp + settings.get("max_initial_timestamp_index", 50)
         forced = [token for _, token in settings.get("forced_decoder_ids", [])]
-        self.default_language: str | None = settings.get("language") or next(
-            (code for code, token in self.languages.items() if token in forced), None
-        )
+        forced_languages = (code for code, token in self.languages.items() if token in forced)
+        self.default_language: str | None = settings.get("language") or next(forced_languages, None)
 
     def language_code(self, given: str | None) -> str | None:
         """None where it is to be detected. `de-DE` is `de`."""
@@ -132,7 +133,8 @@ class WhisperTokens:
 
     def prompt(self, language: str, translate: bool, timestamps: bool) -> list[int]:
         task = [self.languages[language], self.translate if translate else self.transcribe]
-        return [self.start, *task * self.is_multilingual, *[self.no_timestamps] * (not timestamps)]
+        prompt = [self.start, *task] if self.is_multilingual else [self.start]
+        return prompt if timestamps else [*prompt, self.no_timestamps]
 
     def longest(self, attempt: Attempt) -> int:
         return self.context

@@ -24,7 +24,8 @@ from olivepress.tasks.speech.decoding import Attempt, Language
 from olivepress.tasks.speech.samples import CALIBRATION, read_clips
 
 # Of the built-in clips: one short enough to show all the padding, and three to check the result on.
-_FITTED, _CHECKED = 1, (3, 5, 8)
+_FITTED = 1
+_CHECKED = (3, 5, 8)
 _NEIGHBOURHOOD = 101
 
 
@@ -35,27 +36,25 @@ def thin_padding(graph: ir.Graph, checkpoint: Path, sinks: int, stride: int) -> 
     say("Thinning the padding")
     whole = _program(graph)
     attention, streams = _observe(whole, fitted)
-    before = [_logits(whole, window) for window in checked]
+    before = _logits(whole, checked)
     counts = _choose(attention, sinks, stride)
     corrections = thin.thin_padding(graph, counts)
-    thinned, kept = _program(graph), np.flatnonzero(counts)
-    wanted = {correction.lookup: (correction, true) for correction, true in zip(corrections, streams, strict=True)}
+    thinned = _program(graph)
+    kept = np.flatnonzero(counts)
+    targets = {correction.lookup: (correction, stream) for correction, stream in zip(corrections, streams, strict=True)}
     for node, values in thinned.walk(fitted):
-        if node in wanted:
-            correction, true = wanted[node]
-            now = _sum(values, *correction.summands)[-len(kept) :]
-            offsets = np.pad((true[kept.tolist()] - now).numpy(), ((1, 0), (0, 0)))
+        if node in targets:
+            correction, whole_stream = targets[node]
+            thinned_stream = _sum(values, *correction.summands)[-len(kept) :]
+            offsets = np.pad((whole_stream[kept.tolist()] - thinned_stream).numpy(), ((1, 0), (0, 0)))
             correction.table.const_value = ir.tensor(offsets, name=correction.table.name)
-    after = [_logits(thinned, window) for window in checked]
-    return {
-        "positions_kept": len(kept),
-        "kl": round(mean_kl(torch.cat(before).cpu().numpy(), torch.cat(after).cpu().numpy()), 5),
-    }
+    return {"positions_kept": len(kept), "kl": round(mean_kl(before, _logits(thinned, checked)), 5)}
 
 
 def _windows(checkpoint: Path) -> list[Tensors]:
-    source, clips = WhisperSource(checkpoint, fast_dtype(best_device())), read_clips(CALIBRATION)
-    windows = [next(audio.windows(clips[at].audio)) for at in (_FITTED, *_CHECKED)]
+    source = WhisperSource(checkpoint, fast_dtype(best_device()))
+    clips = read_clips(CALIBRATION)
+    windows = [next(audio.windows(clips[index].audio)) for index in (_FITTED, *_CHECKED)]
     return written_windows(source, [Attempt(window, Language("en")) for window in windows])
 
 
@@ -63,26 +62,32 @@ def _program(graph: ir.Graph) -> Program:
     return Program(graph, find_matrices(graph), best_device())
 
 
-def _logits(program: Program, feeds: Tensors) -> Tensor:
-    *_, (_, values) = program.walk(feeds)
-    return values[program.output][0]
+def _logits(program: Program, windows: list[Tensors]) -> np.ndarray:
+    logits = []
+    for feeds in windows:
+        *_, (_, values) = program.walk(feeds)
+        logits.append(values[program.output][0])
+    return torch.cat(logits).cpu().numpy()
 
 
-def _sum(values: Tensors, a: ir.Value, b: ir.Value) -> Tensor:
-    return (values[a.name or ""] + values[b.name or ""])[0].cpu()
+def _sum(values: Tensors, stream: ir.Value, branch: ir.Value) -> Tensor:
+    return (values[stream.name or ""] + values[branch.name or ""])[0].cpu()
 
 
 def _observe(program: Program, feeds: Tensors) -> tuple[np.ndarray, list[Tensor]]:
     """The attention that each position gets from speech and tokens, and the stream at the end of each layer."""
-    (own, cross), ends = attentions(program.graph), thin.layer_ends(program.graph)
-    received, streams = torch.zeros(POSITIONS), []
+    self_attentions, cross_attentions = attentions(program.graph)
+    ends = thin.layer_ends(program.graph)
+    received = torch.zeros(POSITIONS)
+    streams = []
     for node, values in program.walk(feeds):
         if node in ends:
             streams.append(_sum(values, operand(node, 0), operand(node, 1)))
-        elif node in own or node in cross:
+        elif node in self_attentions or node in cross_attentions:
             heads = edit.attributes(node)["num_heads"]
-            q, k = (values[operand(node, at).name or ""][0].unflatten(1, (heads, -1)).transpose(0, 1) for at in (0, 1))
-            scores = q[:, : thin.FEWEST_DENSE * 2 // 3] @ k.mT * k.shape[-1] ** -0.5
+            projected = (values[operand(node, slot).name or ""][0] for slot in (0, 1))
+            query, key = (x.unflatten(1, (heads, -1)).transpose(0, 1) for x in projected)
+            scores = query[:, : thin.FEWEST_DENSE * 2 // 3] @ key.mT * key.shape[-1] ** -0.5
             received += scores.softmax(-1).mean((0, 1)).cpu()
     return received.numpy(), streams
 

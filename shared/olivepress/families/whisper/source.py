@@ -15,8 +15,7 @@ from olivepress.checks import fidelity, reference
 from olivepress.families.whisper.assemble import FEATURES
 from olivepress.families.whisper.model import WhisperModel, WhisperTokens, generation_settings
 from olivepress.quantize.program import Tensors, best_device
-from olivepress.tasks.speech import audio
-from olivepress.tasks.speech.audio import RATE, Window
+from olivepress.tasks.speech.audio import RATE, WINDOW, Window
 from olivepress.tasks.speech.calibration import first_windows
 from olivepress.tasks.speech.decoding import Attempt, Language, decode
 from olivepress.tasks.speech.proof import decoding_check
@@ -24,8 +23,10 @@ from olivepress.tasks.speech.samples import Clip
 
 _FEATURE_GAP = 0.01
 # Relative errors of the encoder's output: float32 rounding, and quantization. Unrelated vectors give 1.4.
-_ENCODER_EXACT, _ENCODER_ALIKE = 2e-3, 0.5
-_SAMPLES_PER_POSITION, _EDGE = 320, 201
+_ENCODER_EXACT = 2e-3
+_ENCODER_ALIKE = 0.5
+_SAMPLES_PER_POSITION = 320
+_EDGE = 201
 
 
 class WhisperSource:
@@ -33,12 +34,12 @@ class WhisperSource:
 
     def __init__(self, checkpoint: Path, dtype: torch.dtype = torch.float32) -> None:
         self.model = reference.load_model(checkpoint, dtype).to(best_device())
-        self.tokenizer, config = reference.load_tokenizer(checkpoint), self.model.config
+        self.tokenizer = reference.load_tokenizer(checkpoint)
+        config = self.model.config
         self.extractor = transformers.WhisperFeatureExtractor(feature_size=config.num_mel_bins)
         self.context: int = config.max_target_positions
-        self.tokens = WhisperTokens(
-            self.tokenizer.get_added_vocab(), config.vocab_size, generation_settings(checkpoint), self.context
-        )
+        settings = generation_settings(checkpoint)
+        self.tokens = WhisperTokens(self.tokenizer.get_added_vocab(), config.vocab_size, settings, self.context)
 
     def text(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(tokens))
@@ -63,7 +64,8 @@ class WhisperSource:
         return {"input_ids": ids, FEATURES: self.features([attempt.window.samples])}
 
     def steps(self, clips: Sequence[np.ndarray]) -> Generator[np.ndarray, Sequence[int]]:
-        encoded, cache = self.encode(clips), None
+        encoded = self.encode(clips)
+        cache = None
         chosen: Sequence[int] = [self.tokens.start] * len(clips)
         while True:
             result = self.decode(encoded, [[token] for token in chosen], cache)
@@ -89,18 +91,20 @@ def record(source: WhisperSource, clips: Sequence[Clip], languages: Sequence[str
     """The first window with sound of each clip. Every other one is written with timestamps."""
     recorded: list[Recorded] = []
     for window, language in first_windows(clips, languages):
-        attempt, samples = Attempt(window, Language(language), timestamps=len(recorded) % 2 == 1), window.samples
+        attempt = Attempt(window, Language(language), timestamps=len(recorded) % 2 == 1)
+        samples = window.samples
         samples /= max(1, np.abs(samples).max())
         # Whisper mirrors a window's edges and GenAI puts zeros there. After 13 ms of silence, these are the same.
-        samples[:_EDGE] = samples[audio.WINDOW - _EDGE :] = 0
+        samples[:_EDGE] = samples[WINDOW - _EDGE :] = 0
         decode(source, [attempt])
-        ids, encoded = (attempt.prompt + attempt.written)[: source.context - 1], source.encode([samples])
-        found = source.features([samples]), encoded.last_hidden_state, source.decode(encoded, [ids]).logits
-        features, hidden, logits = (x[0].cpu().numpy() for x in found)
+        ids = (attempt.prompt + attempt.written)[: source.context - 1]
+        encoded = source.encode([samples])
+        features = source.features([samples])[0].cpu().numpy()
+        hidden = encoded.last_hidden_state[0].cpu().numpy()
+        logits = source.decode(encoded, [ids]).logits[0].cpu().numpy()
+        prompt = source.tokens.prompt("en", translate=False, timestamps=False)
         words = source.text([token for token in ids if token < source.tokens.end])
-        recorded.append(
-            Recorded(samples, features, hidden, ids, logits, source.tokens.prompt("en", False, False), words)
-        )
+        recorded.append(Recorded(samples, features, hidden, ids, logits, prompt, words))
     return recorded
 
 
@@ -108,36 +112,40 @@ def compare(
     model: WhisperModel, recorded: Sequence[Recorded], max_kl: float | None, limit: int | None = None
 ) -> tuple[list[Check], fidelity.Distance]:
     """Without `max_kl`, the bundle must match to within rounding. `limit` is of the tokens for each clip."""
-    encoder, gaps, errors = model.config["encoder"], [], []
+    encoder = model.config["encoder"]
+    gaps = []
+    errors = []
 
     def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for own in track(recorded, "Comparing logits"):
-            generator = model.listen([own.samples])
-            for position, want in enumerate(own.logits[:limit]):
+        for clip in track(recorded, "Comparing logits"):
+            generator = model.listen([clip.samples])
+            for position, want in enumerate(clip.logits[:limit]):
                 if position:
-                    model.force(generator, own.ids[position : position + 1])
+                    model.force(generator, clip.ids[position : position + 1])
                 yield want, generator.get_logits()[0, -1]
             features = generator.get_input(encoder["inputs"]["audio_features"])[0]
-            gaps.append(np.abs(features - own.features).max() if features.shape == own.features.shape else np.inf)
-            spoken = slice(len(own.samples) // _SAMPLES_PER_POSITION + 1)
+            gaps.append(np.abs(features - clip.features).max() if features.shape == clip.features.shape else np.inf)
+            spoken = slice(len(clip.samples) // _SAMPLES_PER_POSITION + 1)
             got = generator.get_output(encoder["outputs"]["encoder_hidden_states"])[0, spoken]
-            errors.append(np.linalg.norm(got - own.encoded[spoken]) / np.linalg.norm(own.encoded[spoken]))
+            errors.append(np.linalg.norm(got - clip.encoded[spoken]) / np.linalg.norm(clip.encoded[spoken]))
 
-    found, allowed = fidelity.distance_of(pairs()), _ENCODER_EXACT if max_kl is None else _ENCODER_ALIKE
-    gap, error = np.max(gaps), np.max(errors)
+    distance = fidelity.distance_of(pairs())
+    allowed = _ENCODER_EXACT if max_kl is None else _ENCODER_ALIKE
+    gap = np.max(gaps)
+    error = np.max(errors)
     features = f"GenAI's log-mel features differ from transformers' by up to {gap:.1e} (limit {_FEATURE_GAP})"
     encoded = f"its output is within {error:.2%} of PyTorch's where there is audio (limit {allowed:.1%})"
     prefix = "export " if max_kl is None else ""
     return [
         Check(f"{prefix}features", bool(gap <= _FEATURE_GAP), features),
         Check(f"{prefix}encoder", bool(error <= allowed), encoded, model.provider),
-        fidelity.parity_or_kl_check(found, max_kl, model.provider),
-    ], found
+        fidelity.parity_or_kl_check(distance, max_kl, model.provider),
+    ], distance
 
 
 def token_check(bundle: Path, model: WhisperModel, recorded: Recorded) -> Check:
     """An app gives its prompt as text, and reads the result with GenAI's tokenizer."""
-    names = "<|en|><|transcribe|>" * model.tokens.is_multilingual
+    names = "<|en|><|transcribe|>" if model.tokens.is_multilingual else ""
     if (got := model.prompt_ids(f"<|startoftranscript|>{names}<|notimestamps|>")) != recorded.prompt:
         return Check("tokens", False, f"GenAI encodes the prompt as {got}, and transformers as {recorded.prompt}")
     return decoding_check(model.text([token for token in recorded.ids if token < model.tokens.end]), recorded.words)

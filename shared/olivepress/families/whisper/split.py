@@ -4,7 +4,7 @@ GenAI hands the decoder nothing but this cache, at a fixed length. So a thinned 
 not use with one number, which tells the decoder how many positions are dense.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,16 +21,27 @@ from olivepress.graph.layers import PAST, PRESENT
 _INT8_SHIFT = 128
 
 
+@dataclass
+class Grid:
+    """The int8 values of one cache, by channel."""
+
+    scale: np.ndarray
+    zero: np.ndarray
+    """Not undone by the decoder, so it may differ from 0 for keys only: softmax ignores their shift."""
+
+
 def keep_encoder(graph: ir.Graph, grids: Sequence[Grid] = ()) -> None:
     """With `grids`, for each layer's keys and then its values, the cache is int8."""
-    dense, outputs = _dense(graph), [output for output in graph.outputs if output.name == HIDDEN]
+    dense = _dense(graph)
+    outputs = [output for output in graph.outputs if output.name == HIDDEN]
     dtype, heads, size = _layout(graph, grids)
-    for at, (attention, kind, layer) in enumerate(_audio_caches(graph)):
-        build, value = Builder(attention), operand(attention, 1 + at % 2)
+    for index, (attention, slot, name) in enumerate(_audio_caches(graph, PRESENT)):
+        build = Builder(attention)
+        value = operand(attention, slot)
         if grids:
             # One scale for the whole tensor is many times faster than one for each channel.
-            scaled = build.op("Mul", value, build.constant(1 / grids[at].scale))
-            shifted = build.op("Add", scaled, build.constant(grids[at].zero)) if grids[at].zero.any() else scaled
+            scaled = build.op("Mul", value, build.constant(1 / grids[index].scale))
+            shifted = build.op("Add", scaled, build.constant(grids[index].zero)) if grids[index].zero.any() else scaled
             unit = build.constant(np.array(1, np.float32)), build.constant(np.array(0, np.int8))
             value = build.op("QuantizeLinear", shifted, *unit)
         by_head = build.op("Reshape", value, build.integers([0, 0, heads, size]))
@@ -40,17 +51,19 @@ def keep_encoder(graph: ir.Graph, grids: Sequence[Grid] = ()) -> None:
             mark = build.op("Sub", build.op("Div", dense, build.integers(DENSE_STEP)), build.integers(_INT8_SHIFT))
             pads = build.op("Concat", build.integers([0] * 6), spare, build.integers([0]), axis=0)
             cache = build.op("Pad", cache, pads, build.op("Squeeze", build.op("Cast", mark, to=dtype)))
-        outputs.append(declare(cache, PRESENT.format(kind, "cross", layer), dtype, "batch", heads, POSITIONS, size))
+        outputs.append(declare(cache, name, dtype, "batch", heads, POSITIONS, size))
     graph.outputs[:] = outputs
     graph.inputs[:] = [features_input(graph)]
 
 
 def keep_decoder(graph: ir.Graph, on_cpu: bool, grids: Sequence[Grid] = ()) -> None:
-    dense, (dtype, heads, size), cross = _dense(graph), _layout(graph, grids), attentions(graph)[1]
-    for at, (attention, kind, layer) in enumerate(_audio_caches(graph)):
-        cache = ir.val(PAST.format(kind, "cross", layer), dtype, ir.Shape(["batch", heads, POSITIONS, size]))
+    dense = _dense(graph)
+    dtype, heads, size = _layout(graph, grids)
+    _, cross = attentions(graph)
+    for attention, slot, name in _audio_caches(graph, PAST):
+        cache = ir.val(name, dtype, ir.Shape(["batch", heads, POSITIONS, size]))
         graph.inputs.append(cache)
-        attention.replace_input_with(1 + at % 2, cache)
+        attention.replace_input_with(slot, cache)
     if dense is not None:
         dense.replace_all_uses_with(_read_mark(Builder(graph[0], "padding"), operand(cross[0], 1)))
     if on_cpu:
@@ -71,9 +84,13 @@ def _layout(graph: ir.Graph, grids: Sequence[Grid]) -> tuple[ir.DataType, int, i
     return ir.DataType.INT8 if grids else cache.dtype, heads, size
 
 
-def _audio_caches(graph: ir.Graph) -> Iterator[tuple[ir.Node, str, int]]:
-    for layer, attention in enumerate(attentions(graph)[1]):
-        yield from ((attention, kind, layer) for kind in ("key", "value"))
+def _audio_caches(graph: ir.Graph, pattern: str) -> list[tuple[ir.Node, int, str]]:
+    """For each layer's keys and then its values: the attention, which of its inputs they are, and the cache's name."""
+    return [
+        (attention, slot, pattern.format(kind, "cross", layer))
+        for layer, attention in enumerate(attentions(graph)[1])
+        for slot, kind in ((1, "key"), (2, "value"))
+    ]
 
 
 def _read_mark(build: Builder, cache: ir.Value) -> ir.Value:
@@ -85,18 +102,11 @@ def _read_mark(build: Builder, cache: ir.Value) -> ir.Value:
     return build.op("Where", build.op("Equal", least, most), marked, build.integers([POSITIONS]))
 
 
-@dataclass
-class Grid:
-    """The int8 values of one cache, by channel."""
-
-    scale: np.ndarray
-    zero: np.ndarray
-    """Not undone by the decoder, so it may differ from 0 for keys only: softmax ignores their shift."""
-
-
 def attend_in_place(attentions: list[ir.Node], heads: int, size: int, grids: Sequence[Grid]) -> None:
     """GroupQueryAttention reads the cache where it is, but for a batch it takes only one token at a time."""
-    build, query, bias = Builder(attentions[0]), operand(attentions[0], 0), edit.optional_operand(attentions[0], 5)
+    build = Builder(attentions[0])
+    query = operand(attentions[0], 0)
+    bias = edit.optional_operand(attentions[0], 5)
     batch = build.op("Shape", query, end=1)
     is_one_token = build.op("Equal", build.op("Shape", query, start=1, end=2), build.integers([1]))
     used = build.integers([POSITIONS]) if bias is None else build.op("Shape", bias, start=3)
@@ -116,20 +126,22 @@ def attend_in_place(attentions: list[ir.Node], heads: int, size: int, grids: Seq
 
     def for_a_prompt(inputs: list[ir.Value], scales: list[np.ndarray], build: Builder) -> ir.Value:
         rows = [build.op("Slice", cache, build.integers([0]), used, build.integers([2])) for cache in inputs[1:]]
-        for at, scale in enumerate(scales):
-            widened = build.op("Cast", rows[at], to=ir.DataType.FLOAT)
-            rows[at] = build.op("Mul", widened, build.constant(scale.reshape(heads, 1, size)))
+        for index, scale in enumerate(scales):
+            widened = build.op("Cast", rows[index], to=ir.DataType.FLOAT)
+            rows[index] = build.op("Mul", widened, build.constant(scale.reshape(heads, 1, size)))
         return build.op("MultiHeadAttention", inputs[0], *rows, None, None, bias, domain=MICROSOFT, num_heads=heads)
 
     for layer, attention in enumerate(attentions):
-        own = [operand(attention, at) for at in range(3)], [grid.scale for grid in grids[2 * layer : 2 * layer + 2]]
-        token = _branch(f"{attention.name}.token", partial(for_one_token, *own))
-        prompt = _branch(f"{attention.name}.prompt", partial(for_a_prompt, *own))
+        inputs = [operand(attention, slot) for slot in range(3)]
+        scales = [grid.scale for grid in grids[2 * layer : 2 * layer + 2]]
+        token = _branch(f"{attention.name}.token", partial(for_one_token, inputs, scales))
+        prompt = _branch(f"{attention.name}.prompt", partial(for_a_prompt, inputs, scales))
         edit.replace(attention, Builder(attention).op("If", is_one_token, then_branch=token, else_branch=prompt))
 
 
 def _branch(name: str, write: Callable[[Builder], ir.Value]) -> ir.Graph:
-    graph = ir.Graph([], [], nodes=[anchor := ir.node("Identity", [])], name=name)
+    anchor = ir.node("Identity", [])
+    graph = ir.Graph([], [], nodes=[anchor], name=name)
     result = write(Builder(anchor, name))
     result.dtype = ir.DataType.FLOAT
     graph.outputs.append(result)

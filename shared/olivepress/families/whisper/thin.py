@@ -9,15 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from olivepress.families.whisper.assemble import (
-    END,
-    HIDDEN,
-    POSITIONS,
-    attentions,
-    encoder_nodes,
-    features_input,
-    stream_entry,
-)
+from olivepress.families.whisper import assemble
+from olivepress.families.whisper.assemble import END, HIDDEN, POSITIONS
 from olivepress.graph import edit
 from olivepress.graph.edit import MICROSOFT, Builder, operand
 
@@ -42,14 +35,17 @@ class Correction:
 
 def layer_ends(graph: ir.Graph) -> list[ir.Node]:
     """The norms that add each encoder layer's MLP to the stream."""
-    return [node for node in encoder_nodes(graph) if node.op_type.startswith("Skip")][1::2]
+    return [node for node in assemble.encoder_nodes(graph) if node.op_type.startswith("Skip")][1::2]
 
 
 def thin_padding(graph: ir.Graph, counts: np.ndarray) -> list[Correction]:
     """`counts` says how many positions each one stands for in the padding, 0 to drop it. Offsets start at zero."""
-    (own, cross), ends, entry = attentions(graph), layer_ends(graph), stream_entry(graph)
+    self_attentions, cross_attentions = assemble.attentions(graph)
+    ends = layer_ends(graph)
+    entry = assemble.stream_entry(graph)
     width = edit.shape_of(operand(entry.consumers()[0], 1))[-1]
-    features, build = features_input(graph), Builder(graph[0], "padding")
+    features = assemble.features_input(graph)
+    build = Builder(graph[0], "padding")
     (reader,) = features.consumers()
     dense = _dense_positions(build, features)
     is_dense = build.op("Less", build.integers(range(POSITIONS)), dense)
@@ -71,12 +67,12 @@ def thin_padding(graph: ir.Graph, counts: np.ndarray) -> list[Correction]:
     add.replace_input_with(0, Builder(add).op("Gather", entry, sources, axis=1))
     add.replace_input_with(1, Builder(add).op("Gather", operand(add, 1), kept))
 
-    for attention in own:
+    for attention in self_attentions:
         _bias_through_heads(attention, bias, width)
-    square = _for_each_token(Builder(cross[0]), bias, operand(cross[0], 0))
-    for attention in cross:
+    cross_bias = _for_each_token(cross_attentions[0], bias)
+    for attention in cross_attentions:
         attention.resize_inputs(6)
-        attention.replace_input_with(5, square)
+        attention.replace_input_with(5, cross_bias)
     _fill_gaps(next(output for output in graph.outputs if output.name == HIDDEN), is_kept)
     return [_correct(norm, rows, (int(np.count_nonzero(counts)) + 1, width)) for norm in ends]
 
@@ -95,23 +91,23 @@ def _dense_positions(build: Builder, features: ir.Value) -> ir.Value:
 
 def _bias_through_heads(attention: ir.Node, bias: ir.Value, width: int) -> None:
     """The fast attention kernel takes no bias. One more channel in each head carries it, as part of the key."""
-    build, heads = Builder(attention), edit.attributes(attention)["num_heads"]
+    build = Builder(attention)
+    heads = edit.attributes(attention)["num_heads"]
     size = width // heads
-    q, k = (build.op("Reshape", operand(attention, at), build.integers([0, 0, heads, size])) for at in (0, 1))
-    shape = build.op("Concat", build.op("Shape", k, end=3), build.integers([1]), axis=0)
+    query, key = (build.op("Reshape", operand(attention, slot), build.integers([0, 0, heads, size])) for slot in (0, 1))
+    shape = build.op("Concat", build.op("Shape", key, end=3), build.integers([1]), axis=0)
     extras = build.constant(np.full(1, size**0.5, np.float32)), build.op("Reshape", bias, build.integers([-1, 1, 1]))
-    wider = [
-        build.op(
-            "Reshape", build.op("Concat", x, build.op("Expand", extra, shape), axis=-1), build.integers([0, 0, -1])
-        )
-        for x, extra in zip((q, k), extras, strict=True)
-    ]
+    wider = []
+    for by_head, extra in zip((query, key), extras, strict=True):
+        joined = build.op("Concat", by_head, build.op("Expand", extra, shape), axis=-1)
+        wider.append(build.op("Reshape", joined, build.integers([0, 0, -1])))
     inputs = (*wider, operand(attention, 2))
     edit.replace(attention, build.op(attention.op_type, *inputs, domain=MICROSOFT, num_heads=heads, scale=size**-0.5))
 
 
-def _for_each_token(build: Builder, bias: ir.Value, query: ir.Value) -> ir.Value:
-    tokens = build.op("Shape", query, start=1, end=2)
+def _for_each_token(attention: ir.Node, bias: ir.Value) -> ir.Value:
+    build = Builder(attention)
+    tokens = build.op("Shape", operand(attention, 0), start=1, end=2)
     return build.op("Expand", bias, build.op("Concat", build.integers([1, 1]), tokens, build.integers([1]), axis=0))
 
 
@@ -128,7 +124,8 @@ def _fill_gaps(hidden: ir.Value, is_kept: ir.Value) -> None:
 
 
 def _correct(norm: ir.Node, rows: ir.Value, shape: tuple[int, int]) -> Correction:
-    build, summands = Builder(norm), (operand(norm, 0), operand(norm, 1))
+    build = Builder(norm)
+    summands = operand(norm, 0), operand(norm, 1)
     table = build.constant(np.zeros(shape, np.float32), f"{str(norm.name).split('/')[0]}.{OFFSETS}")
     lookup = build.node("Gather", table, rows)
     norm.replace_input_with(1, build.op("Add", summands[1], lookup.outputs[0]))

@@ -57,13 +57,13 @@ def write_transcripts(
         raise UsageError("Subtitles are one file for each recording. Give --output-dir.")
     render = as_timed_text if timestamps and format == "text" else FORMATS[format]
     targets = [] if output_dir is None else _targets(audio, Path(output_dir), "txt" if format == "text" else format)
-    for at, transcript in enumerate(transcripts(bundle, *audio, timestamps=timestamps or is_subtitles, **options)):
+    for index, transcript in enumerate(transcripts(bundle, *audio, timestamps=timestamps or is_subtitles, **options)):
         text = render(transcript)
         if format != "json" and transcript.language and not options.get("language"):
             say(f"{transcript.audio}: language {transcript.language}")
         if targets:
-            write_output(targets[at], text)
-            yield f"{targets[at]}\n"
+            write_output(targets[index], text)
+            yield f"{targets[index]}\n"
         elif format == "text" and len(audio) > 1:
             yield "".join(f"{transcript.audio}: {line}" for line in text.splitlines(keepends=True))
         else:
@@ -74,7 +74,8 @@ def _targets(audio: Sequence[str | Path], folder: Path, suffix: str) -> list[Pat
     """A transcript that is there may have been corrected by hand, so none is replaced."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"--output-dir {folder} is a file, not a folder.")
-    targets, sources = [folder / f"{Path(path).stem}.{suffix}" for path in audio], dict[str, str | Path]()
+    targets = [folder / f"{Path(path).stem}.{suffix}" for path in audio]
+    sources: dict[str, str | Path] = {}
     for path, target in zip(audio, targets, strict=True):
         if target.exists():
             raise UsageError(f"{target} exists. Move it, or choose another --output-dir.")

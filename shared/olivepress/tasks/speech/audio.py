@@ -1,6 +1,7 @@
 """Read audio of any format, rate and length as windows of 16 kHz mono, cut where it is quietest."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +40,8 @@ class Window:
         """The power of its loudest moment."""
         return float(_power(self.samples).max(initial=0))
 
-    def split(self, at: int) -> tuple[Window, Window]:
-        return Window(self.samples[:at], self.start), Window(self.samples[at:], self.start + at / RATE)
+    def split(self, sample: int) -> tuple[Window, Window]:
+        return Window(self.samples[:sample], self.start), Window(self.samples[sample:], self.start + sample / RATE)
 
     def split_at_pause(self, earliest: int, latest: int) -> tuple[Window, Window]:
         power = _power(self.samples[earliest:latest])
@@ -77,14 +78,16 @@ def require_audio(path: Path) -> None:
 
 def _chunks(path: Path) -> Iterator[np.ndarray]:
     with _opened(path) as container:
-        resampler, kind = av.AudioResampler("flt", rate=RATE), None
-        for frame in _frames(container):
-            # Joined recordings may change rate or channels on the way.
-            if kind != (kind := (frame.sample_rate, frame.layout.name, frame.format.name)):
-                yield from _mono(resampler.resample(None))
-                resampler = av.AudioResampler("flt", rate=RATE)
-            yield from _mono(resampler.resample(frame))
-        yield from _mono(resampler.resample(None))
+        # Joined recordings may change rate or channels on the way.
+        for _, frames in itertools.groupby(_frames(container), _encoding):
+            resampler = av.AudioResampler("flt", rate=RATE)
+            for frame in frames:
+                yield from _mono(resampler.resample(frame))
+            yield from _mono(resampler.resample(None))
+
+
+def _encoding(frame: Any) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
 
 
 def _frames(container: Any) -> Iterator[Any]:
@@ -105,7 +108,9 @@ def _mono(frames: list[Any]) -> Iterator[np.ndarray]:
 
 def windows(path: Path) -> Iterator[Window]:
     """At least one. Together they hold every sample once, and no more than two are in memory."""
-    start, held, length = 0.0, [np.zeros(0, np.float32)], 0
+    start = 0.0
+    held = [np.zeros(0, np.float32)]
+    length = 0
     for chunk in _chunks(path):
         if not np.isfinite(chunk).all():
             raise OlivepressError(f"{path} is damaged: it has samples that are not numbers.")
@@ -116,5 +121,7 @@ def windows(path: Path) -> Iterator[Window]:
             latest = min(WINDOW, length - RATE)
             first, rest = Window(np.concatenate(held), start).split_at_pause(WINDOW * 2 // 3, latest)
             yield first
-            start, held, length = rest.start, [rest.samples], len(rest.samples)
+            start = rest.start
+            held = [rest.samples]
+            length = len(rest.samples)
     yield Window(np.concatenate(held), start)

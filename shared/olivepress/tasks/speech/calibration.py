@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-import torch
-
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import track
 from olivepress.interfaces import registry
@@ -23,12 +21,11 @@ def _with_sound(clip: Clip) -> Iterator[audio.Window]:
 
 def first_windows(clips: Sequence[Clip], languages: Sequence[str | None]) -> Iterator[tuple[audio.Window, str | None]]:
     """One of each clip that has one, with the clip's language."""
-    found = [
-        (window, own) for clip, own in zip(clips, languages, strict=True) if (window := next(_with_sound(clip), None))
-    ]
-    if not found:
+    firsts = [(next(_with_sound(clip), None), language) for clip, language in zip(clips, languages, strict=True)]
+    audible = [(window, language) for window, language in firsts if window]
+    if not audible:
         raise OlivepressError("The samples hold only silence.")
-    return track(found, "Running the source model")
+    return track(audible, "Running the source model")
 
 
 def in_turns(clips: Sequence[Clip], seed: int, count: int) -> list[tuple[Clip, audio.Window]]:
@@ -55,40 +52,37 @@ class SpeechSource(Listener, Protocol):
         """The export's inputs for a finished attempt."""
 
 
-def load_source(checkpoint: Path, dtype: torch.dtype = torch.float32) -> SpeechSource:
-    family = registry.family_of(checkpoint)
-    assert isinstance(family, SpeechFamily)
-    return family.load_source(checkpoint, dtype)
-
-
 class SpeechCalibration:
     """The model's own transcripts are used, not the samples' texts: they have its spelling and its timestamps."""
 
     def __init__(self, checkpoint: Path, samples: Path | None) -> None:
-        self.checkpoint, self.clips = checkpoint, read_clips(samples) if samples else []
+        self.checkpoint = checkpoint
+        self.clips = read_clips(samples) if samples else []
         self.description = "samples" if samples else "built-in speech"
         self.identity = digest(self.clips)
 
     def windows(self, count: int, seed: int) -> list[Tensors]:
         """The user's audio comes first, and the built-in speech makes up the count."""
-        source = load_source(self.checkpoint, fast_dtype(best_device()))
-        own = in_turns(self.clips, seed, count)
-        if self.clips and not own:
+        family = registry.family_of(self.checkpoint)
+        assert isinstance(family, SpeechFamily)
+        source = family.load_source(self.checkpoint, fast_dtype(best_device()))
+        pool = in_turns(self.clips, seed, count)
+        if self.clips and not pool:
             raise OlivepressError("The samples hold only silence.")
-        pool, attempts = own + in_turns(read_clips(CALIBRATION), seed, count - len(own)), []
-        for at in range(count):
+        pool += in_turns(read_clips(CALIBRATION), seed, count - len(pool))
+        tokens = source.tokens
+        attempts = []
+        for index in range(count):
+            lap, place = divmod(index, len(pool))
+            clip, window = pool[place]
+            is_known = clip in self.clips or (tokens.is_multilingual and clip.language in tokens.languages)
+            language = tokens.language_code(clip.language if is_known else None)
             # A clip that comes round again is written in another way.
-            (clip, window), way = pool[at % len(pool)], at % len(pool) + at // len(pool)
-            is_known = clip in self.clips or (
-                source.tokens.is_multilingual and clip.language in source.tokens.languages
-            )
-            attempts.append(
-                source.attempt(window, source.tokens.language_code(clip.language if is_known else None), way)
-            )
+            attempts.append(source.attempt(window, language, way=place + lap))
         return written_windows(source, attempts)
 
 
 def written_windows(source: SpeechSource, attempts: Sequence[Attempt]) -> list[Tensors]:
-    for at in track(range(0, len(attempts), source.batch_size), "Transcribing with the source model"):
-        decode(source, attempts[at : at + source.batch_size])
+    for start in track(range(0, len(attempts), source.batch_size), "Transcribing with the source model"):
+        decode(source, attempts[start : start + source.batch_size])
     return list(map(source.window, attempts))

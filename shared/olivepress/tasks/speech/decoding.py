@@ -11,8 +11,11 @@ from olivepress.tasks.speech.audio import Window
 
 SECONDS_PER_TIMESTAMP = 0.02
 # Whisper's own thresholds for a window without speech.
-NO_SPEECH, _UNSURE = 0.6, -1.0
-_LOOP_TOKENS, _LOOP_REPEATS = 24, 3
+NO_SPEECH = 0.6
+_UNSURE = -1.0
+
+_LOOP_TOKENS = 24
+_LOOP_REPEATS = 3
 
 
 class Rules(Protocol):
@@ -87,7 +90,8 @@ class Attempt:
 
 def decode(model: Listener, attempts: Sequence[Attempt]) -> None:
     """Fills in the attempts."""
-    tokens, steps = model.tokens, model.steps([attempt.window.samples for attempt in attempts])
+    tokens = model.tokens
+    steps = model.steps([attempt.window.samples for attempt in attempts])
     logits = next(steps)
     if not np.isfinite(logits).all():
         raise OlivepressError("The model's logits are infinite or NaN; does float16 overflow?")
@@ -126,8 +130,8 @@ def _choose(attempt: Attempt, logits: np.ndarray, position: int, tokens: Rules) 
 
 def _stop_loop(attempt: Attempt, end: int) -> None:
     """If the words keep repeating, stop and keep their first round."""
-    places = [at for at, token in enumerate(attempt.written) if token < end]
-    words = [attempt.written[at] for at in places]
+    places = [place for place, token in enumerate(attempt.written) if token < end]
+    words = [attempt.written[place] for place in places]
     for period in range(1, len(words) // _LOOP_REPEATS + 1):
         span = max(_LOOP_TOKENS, _LOOP_REPEATS * period)
         if span <= len(words) and words[-1] == words[-1 - period] and words[period - span :] == words[-span:-period]:

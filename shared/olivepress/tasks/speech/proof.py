@@ -49,7 +49,7 @@ class SpeechProof(Proof):
         self.scorer = Scorer(self.checkpoint)
         self.clips = list(self.samples or read_clips(HELD_OUT))
         shortest_first = sorted(self.clips, key=lambda clip: len(clip.text or ""))
-        if not self.samples and not _knows_english(source, self.scorer, shortest_first[0]):
+        if not self.samples and not self._knows_english(source, shortest_first[0]):
             # Its words mean nothing here, and it is likely to write to the end of every window.
             self.clips = shortest_first[:2]
         self.languages = [source.tokens.language_code(clip.language) for clip in self.clips]
@@ -75,29 +75,26 @@ class SpeechProof(Proof):
         say("Transcribing with the bundle")
         transcriber = Transcriber(model)
         transcripts, speed = transcriber.timed([clip.audio for clip in self.clips], self.languages)
-        figures = distance.figures() | _error_rates(self.scorer, self.clips, transcripts, self.source_transcripts)
+        figures = distance.figures() | self._error_rates(transcripts)
         figures["audio_seconds_per_second"] = round(speed, 1)
         checks.append(_word_check(figures, transcriber.retries - self.source_retries, len(self.clips), model.provider))
         said = [clip.text or clip.audio.name for clip in self.clips[:REPLIES_SHOWN]]
-        ours, theirs = ([transcript.text for transcript in side] for side in (transcripts, self.source_transcripts))
-        return Verdict(checks, figures, shown_replies(said, ours, theirs))
+        heard = [transcript.text for transcript in transcripts]
+        source_heard = [transcript.text for transcript in self.source_transcripts]
+        return Verdict(checks, figures, shown_replies(said, heard, source_heard))
 
+    def _knows_english(self, source: Listener, clip: Clip) -> bool:
+        (heard,) = Transcriber(source).transcribe([clip.audio], [clip.language])
+        return self.scorer.rates([clip.text or ""], [heard.text], [clip.language])[0] < 1
 
-def _knows_english(source: Listener, scorer: Scorer, clip: Clip) -> bool:
-    (heard,) = Transcriber(source).transcribe([clip.audio], [clip.language])
-    return scorer.rates([clip.text or ""], [heard.text], [clip.language])[0] < 1
-
-
-def _error_rates(
-    scorer: Scorer, clips: Sequence[Clip], ours: Sequence[Transcript], theirs: Sequence[Transcript]
-) -> dict[str, Any]:
-    """A clip without a text is scored against the source's transcript."""
-    wanted = [other.text if clip.text is None else clip.text for clip, other in zip(clips, theirs, strict=True)]
-    languages = [other.language for other in theirs]
-    (wer, cer), (source_wer, source_cer) = (
-        scorer.rates(wanted, [own.text for own in side], languages) for side in (ours, theirs)
-    )
-    return {"wer": wer, "cer": cer, "source_wer": source_wer, "source_cer": source_cer, "clips": len(clips)}
+    def _error_rates(self, transcripts: Sequence[Transcript]) -> dict[str, Any]:
+        """A clip without a text is scored against the source's transcript."""
+        source_heard = [transcript.text for transcript in self.source_transcripts]
+        languages = [transcript.language for transcript in self.source_transcripts]
+        said = [text if clip.text is None else clip.text for clip, text in zip(self.clips, source_heard, strict=True)]
+        wer, cer = self.scorer.rates(said, [transcript.text for transcript in transcripts], languages)
+        source_wer, source_cer = self.scorer.rates(said, source_heard, languages)
+        return {"wer": wer, "cer": cer, "source_wer": source_wer, "source_cer": source_cer, "clips": len(self.clips)}
 
 
 def _word_check(figures: dict[str, Any], extra_loops: int, clips: int, provider: str) -> Check:

@@ -1,4 +1,4 @@
-"""Transcribe files of any length, in batches that span windows and files."""
+"""Transcribe files of any length, in batches that span windows and files, and format the transcripts."""
 
 import html
 import itertools
@@ -13,10 +13,30 @@ from olivepress.tasks.speech import audio
 from olivepress.tasks.speech.decoding import SECONDS_PER_TIMESTAMP, Attempt, Language, Listener, decode
 
 _BATCHES_AHEAD = 6
-_SHORTEST_HALVED, _SHORTEST_PROGRESS = 4.0, 1.0
+_SHORTEST_HALVED = 4.0
+_SHORTEST_PROGRESS = 1.0
 # What is left of a window is heard again if it is this long: when the model broke off, and when it claimed to be done.
-_REST_IF_UNFINISHED, _REST_IF_FINISHED = 0.3, 3.0
+_REST_IF_UNFINISHED = 0.3
+_REST_IF_FINISHED = 3.0
 _QUIET_SHARE = 0.01
+
+
+@dataclass
+class Segment:
+    start: float
+    end: float
+    text: str
+
+
+@dataclass
+class Transcript:
+    audio: str
+    text: str = ""
+    language: str | None = None
+    """None if none was given and no speech was heard."""
+    seconds: float = 0.0
+    segments: list[Segment] = field(default_factory=list)
+    """Phrases with timestamps; without, a clip of up to 30 seconds is one segment."""
 
 
 @dataclass
@@ -24,6 +44,14 @@ class _File:
     transcript: Transcript
     language: Language
     is_read: bool = False
+
+
+@dataclass(kw_only=True)
+class _FileAttempt(Attempt):
+    transcript: Transcript
+
+    def again(self, window: audio.Window) -> _FileAttempt:
+        return _FileAttempt(window, self.language, self.translate, self.timestamps, transcript=self.transcript)
 
 
 @dataclass
@@ -46,7 +74,8 @@ class Transcriber:
         for path in paths:
             audio.require_audio(path)
         damaged: list[OlivepressError] = []
-        waiting, done = self._attempts(files, damaged), 0
+        waiting = self._attempts(files, damaged)
+        done = 0
         while pool := list(itertools.islice(waiting, _BATCHES_AHEAD * self._batch)):
             self._hear(pool)
             while done < len(files) and files[done].is_read:
@@ -58,14 +87,15 @@ class Transcriber:
 
     def timed(self, paths: Sequence[Path], languages: Sequence[str | None]) -> tuple[list[Transcript], float]:
         """The transcripts, and the seconds of audio done in a second."""
-        start, found = time.perf_counter(), list(self.transcribe(paths, languages))
-        return found, sum(transcript.seconds for transcript in found) / (time.perf_counter() - start)
+        start = time.perf_counter()
+        transcripts = list(self.transcribe(paths, languages))
+        return transcripts, sum(transcript.seconds for transcript in transcripts) / (time.perf_counter() - start)
 
     @property
     def _batch(self) -> int:
         return self.batch_size or self.model.batch_size
 
-    def _attempts(self, files: Iterable[_File], damaged: list[OlivepressError]) -> Iterator[tuple[_File, Attempt]]:
+    def _attempts(self, files: Iterable[_File], damaged: list[OlivepressError]) -> Iterator[_FileAttempt]:
         """A file that turns out to be damaged ends the list, and those before it are still finished."""
         for file in files:
             try:
@@ -74,27 +104,26 @@ class Transcriber:
                 for window in itertools.chain(opening, windows):
                     file.transcript.seconds = round(window.start + window.seconds, 2)
                     # Timestamps also show whether the model got to the end of a window.
-                    yield file, Attempt(window, file.language, self.translate, self.timestamps or len(opening) > 1)
+                    timestamps = self.timestamps or len(opening) > 1
+                    yield _FileAttempt(window, file.language, self.translate, timestamps, transcript=file.transcript)
             except OlivepressError as error:
                 damaged.append(error)
                 return
             file.is_read = True
 
-    def _hear(self, pool: list[tuple[_File, Attempt]]) -> None:
-        while pool := [pair for pair in pool if not pair[1].window.is_silent]:
+    def _hear(self, pool: list[_FileAttempt]) -> None:
+        def priority(attempt: Attempt) -> tuple[float, float]:
             # First windows first, since they decide the language. Then by length, since a batch costs its longest.
-            pool.sort(key=lambda pair: (pair[0].language.code is None and pair[1].window.start, pair[1].window.seconds))
-            for at in range(0, len(pool), self._batch):
-                decode(self.model, [attempt for _, attempt in pool[at : at + self._batch]])
-            pool = [(file, again) for file, attempt in pool for again in self._take(attempt, file.transcript)]
+            return attempt.window.start if attempt.language.code is None else 0, attempt.window.seconds
 
-    def _take(self, attempt: Attempt, transcript: Transcript) -> list[Attempt]:
+        while pool := sorted((attempt for attempt in pool if not attempt.window.is_silent), key=priority):
+            for batch in itertools.batched(pool, self._batch, strict=False):
+                decode(self.model, batch)
+            pool = [retry for attempt in pool for retry in self._take(attempt)]
+
+    def _take(self, attempt: _FileAttempt) -> list[_FileAttempt]:
         """Add what was heard to the transcript. Returns what has to be heard again."""
         window = attempt.window
-
-        def again(part: audio.Window) -> Attempt:
-            return Attempt(part, attempt.language, attempt.translate, attempt.timestamps)
-
         if not attempt.has_speech:
             return []
         if attempt.ended_by != "end token":
@@ -102,57 +131,43 @@ class Transcriber:
             if window.seconds >= _SHORTEST_HALVED:
                 # In halves, a loop rarely comes back, and words that are really said twice are kept.
                 third = len(window.samples) // 3
-                return list(map(again, window.split_at_pause(third, 2 * third)))
+                return list(map(attempt.again, window.split_at_pause(third, 2 * third)))
         closed, unclosed, is_finished = self._segments(attempt)
         heard = closed[-1].end - window.start if closed else 0
         rest = window.split(round(heard * audio.RATE))[1]
         shortest = _REST_IF_FINISHED if is_finished else _REST_IF_UNFINISHED
         is_missed = heard >= _SHORTEST_PROGRESS and rest.seconds >= shortest
         is_missed = is_missed and rest.loudness > _QUIET_SHARE * window.loudness
-        transcript.segments += [
-            segment for segment in (closed if is_missed else closed + unclosed) if segment.text.strip()
-        ]
-        return [again(rest)] if is_missed else []
+        segments = closed if is_missed else [*closed, unclosed]
+        attempt.transcript.segments += [segment for segment in segments if segment.text.strip()]
+        return [attempt.again(rest)] if is_missed else []
 
-    def _segments(self, attempt: Attempt) -> tuple[list[Segment], list[Segment], bool]:
+    def _segments(self, attempt: Attempt) -> tuple[list[Segment], Segment, bool]:
         """Those between two timestamps, the one that has no end, and whether the model said that it was done."""
-        window, first = attempt.window, self.model.tokens.first_timestamp
-        end, closed, words = window.start + window.seconds, [], list[int]()
-        start, is_open = window.start, False
+        window = attempt.window
+        first_timestamp = self.model.tokens.first_timestamp
+        start, end = window.start, window.start + window.seconds
+        closed = []
+        words = []
+        is_open = False
         for token in attempt.written:
-            if token < first:
+            if token < first_timestamp:
                 words.append(token)
                 continue
-            moment = min(end, window.start + (token - first) * SECONDS_PER_TIMESTAMP)
+            moment = min(end, window.start + (token - first_timestamp) * SECONDS_PER_TIMESTAMP)
             if is_open:
                 closed.append(Segment(start, moment, self.model.text(words)))
-            start, words, is_open = moment, [], not is_open
-        return closed, [Segment(start, end, self.model.text(words))], not is_open
+            start = moment
+            words = []
+            is_open = not is_open
+        return closed, Segment(start, end, self.model.text(words)), not is_open
 
     def _finished(self, file: _File) -> Transcript:
         segments = sorted(file.transcript.segments, key=lambda segment: segment.start)
-        timed = [Segment(round(s.start, 2), round(s.end, 2), s.text.strip()) for s in segments]
+        timed = [Segment(round(segment.start, 2), round(segment.end, 2), segment.text.strip()) for segment in segments]
         # The model starts a segment with a space in the languages that use spaces.
         text = " ".join("".join(segment.text for segment in segments).split())
         return replace(file.transcript, text=text, language=file.language.code, segments=timed)
-
-
-@dataclass
-class Segment:
-    start: float
-    end: float
-    text: str
-
-
-@dataclass
-class Transcript:
-    audio: str
-    text: str = ""
-    language: str | None = None
-    """None if none was given and no speech was heard."""
-    seconds: float = 0.0
-    segments: list[Segment] = field(default_factory=list)
-    """Phrases with timestamps; without, a clip of up to 30 seconds is one segment."""
 
 
 def _span(segment: Segment, separator: str) -> str:
@@ -173,7 +188,8 @@ def as_timed_text(transcript: Transcript) -> str:
 
 
 def as_srt(transcript: Transcript) -> str:
-    return "".join(f"{at}\n{_span(s, ',')}\n{_line(s)}\n\n" for at, s in enumerate(transcript.segments, 1))
+    numbered = enumerate(transcript.segments, 1)
+    return "".join(f"{number}\n{_span(segment, ',')}\n{_line(segment)}\n\n" for number, segment in numbered)
 
 
 def as_vtt(transcript: Transcript) -> str:
