@@ -50,13 +50,14 @@ def assemble(config: Any, rope: Rope, image_token: int, weights: Weights) -> ir.
     build = writer.at("embedding")
     is_image = build.op("Unsqueeze", build.op("Equal", ids, build.integers(image_token)), build.integers([2]))
     tokens = build.op("Gather", writer.weight("embed_tokens.weight", config.vocab_size, config.hidden_size), ids)
-    stream, branch = build.op("Where", is_image, images, tokens), None
+    stream = build.op("Where", is_image, images, tokens)
 
     filled = build.op("ReduceSum", mask, build.integers([1]), keepdims=1)
     last = build.op("Cast", build.op("Sub", filled, build.integers(1)), to=_INT32)
     total = build.op("Cast", build.op("Gather", build.op("Shape", mask), build.integers(1)), to=_INT32)
     tables = rotary_tables(build, rope.frequencies, rope.amplitude, config.max_position_embeddings)
     query_scale = _query_scale(build, config, ids, filled)
+    branch = None
     for index in range(config.num_hidden_layers):
         x, stream = writer.norm(stream, branch, f"layers.{index}.input_layernorm")
         branch = writer.grouped_attention(x, index, query_scale, last, total, *tables)
@@ -96,48 +97,55 @@ class _Writer(Layers):
         self.config = config
 
     def grouped_attention(self, x: ir.Value, index: int, query_scale: ir.Value | None, *shared: ir.Value) -> ir.Value:
-        config, name = self.config, f"layers.{index}.self_attn"
-        build, heads, groups = self.at(name), config.num_attention_heads, config.num_key_value_heads
-        q, k, v = self.projections(x, name, "qkv", [count * config.head_dim for count in (heads, groups, groups)])
+        config = self.config
+        name = f"layers.{index}.self_attn"
+        build = self.at(name)
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        sizes = [count * config.head_dim for count in (heads, groups, groups)]
+        query, key, value = self.projections(x, name, "qkv", sizes)
         if f"{name}.q_norm.weight" in self.weights:
-            q, k = self.head_norm(q, f"{name}.q_norm", heads), self.head_norm(k, f"{name}.k_norm", groups)
+            query, key = self.head_norm(query, f"{name}.q_norm", heads), self.head_norm(key, f"{name}.k_norm", groups)
         if query_scale is not None:
-            q = build.op("Mul", q, query_scale)
+            query = build.op("Mul", query, query_scale)
         past = [self.cache(ir.val(""), PAST.format(index, kind), "past") for kind in ("key", "value")]
         attrs = {"num_heads": heads, "kv_num_heads": groups, "do_rotary": 1}
         attrs["local_window_size"] = config.sliding_window or -1
-        node = build.node("GroupQueryAttention", q, k, v, *past, *shared, domain=MICROSOFT, outputs=3, **attrs)
+        inputs = (query, key, value, *past, *shared)
+        node = build.node("GroupQueryAttention", *inputs, domain=MICROSOFT, outputs=3, **attrs)
         build.graph.inputs.extend(past)
         for kind, present in zip(("key", "value"), node.outputs[1:], strict=True):
             build.graph.outputs.append(self.cache(present, PRESENT.format(index, kind), "total"))
         return self.linear(node.outputs[0], f"{name}.o_proj", heads * config.head_dim, self.width)
 
     def head_norm(self, x: ir.Value, name: str, heads: int) -> ir.Value:
-        build, size = self.at(name), self.config.head_dim
-        apart, gain = build.op("Reshape", x, build.integers([0, -1, size])), self.weight(f"{name}.weight", size)
-        normed = build.op("SimplifiedLayerNormalization", apart, gain, epsilon=self.epsilon)
+        build = self.at(name)
+        size = self.config.head_dim
+        by_head = build.op("Reshape", x, build.integers([0, -1, size]))
+        gain = self.weight(f"{name}.weight", size)
+        normed = build.op("SimplifiedLayerNormalization", by_head, gain, epsilon=self.epsilon)
         return build.op("Reshape", normed, build.integers([0, -1, heads * size]))
 
     def cache(self, value: ir.Value, name: str, length: str) -> ir.Value:
         return declare(value, name, _FLOAT, "batch", self.config.num_key_value_heads, length, self.config.head_dim)
 
     def gated_mlp(self, x: ir.Value, name: str) -> ir.Value:
-        build, inner = self.at(name), self.config.intermediate_size
-        gate, up = (self.linear(x, f"{name}.{own}_proj", self.width, inner) for own in ("gate", "up"))
+        build = self.at(name)
+        inner = self.config.intermediate_size
+        gate, up = (self.linear(x, f"{name}.{part}_proj", self.width, inner) for part in ("gate", "up"))
         gated = build.op("Mul", build.op("Mul", gate, build.op("Sigmoid", gate)), up)
         return self.linear(gated, f"{name}.down_proj", inner, self.width)
 
 
 def lazy_weights(checkpoint: Path) -> dict[str, Callable[[], np.ndarray]]:
     """By their names inside the decoder, the encoder or the projector. Each read maps the file afresh."""
-    found: dict[str, Callable[[], np.ndarray]] = {}
+    weights: dict[str, Callable[[], np.ndarray]] = {}
     for shard in safetensors_files(checkpoint):
         for name in safe_open(shard, "pt").keys():  # noqa: SIM118
             short = name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
-            found[short] = partial(_read, shard, name)
-    if "embed_tokens.weight" not in found:
+            weights[short] = partial(_read, shard, name)
+    if "embed_tokens.weight" not in weights:
         raise OlivepressError("The checkpoint has no token table in model*.safetensors.")
-    return {"lm_head.weight": found["embed_tokens.weight"]} | found
+    return {"lm_head.weight": weights["embed_tokens.weight"]} | weights
 
 
 def _read(shard: Path, name: str) -> np.ndarray:

@@ -25,9 +25,8 @@ def fuse_projections(graph: ir.Graph) -> None:
         if len(nodes) < 2:
             continue
         weights = [operand(node, 1) for node in nodes]
-        joined = edit.deferred(
-            partial(_side_by_side, list(map(edit.tensor_of, weights))), (inputs, outputs * len(nodes))
-        )
+        tensors = [edit.tensor_of(weight) for weight in weights]
+        joined = edit.deferred(partial(_side_by_side, tensors), (inputs, outputs * len(nodes)))
         build = Builder(nodes[0])
         product = build.op("MatMul", source, build.constant(joined, f"{weights[0].name}.fused"))
         split = build.node("Split", product, build.integers([outputs] * len(nodes)), outputs=len(nodes), axis=-1)
@@ -51,7 +50,8 @@ def keep_last_token(graph: ir.Graph) -> None:
         )
         if private and node.outputs[0] in varying and _is_per_token(node, varying):
             tail[node] = None
-    entering = {v: None for node in tail for v in node.inputs if v in varying and v.producer() not in tail}
+    tail_inputs = (value for node in tail for value in node.inputs)
+    entering = dict.fromkeys(value for value in tail_inputs if value in varying and value.producer() not in tail)
     if not entering or logits.shape is None:
         raise ValueError(f"cannot tell how {logits.name} is computed")
     index = _last_token_index(graph)
@@ -79,7 +79,8 @@ def _is_per_token(node: ir.Node, varying: set[ir.Value]) -> bool:
 def _last_token_index(graph: ir.Graph) -> ir.Value:
     """[batch, 1, 1]. GenAI pads shorter prompts on the right, so the last token is not always at the end."""
     inputs = {value.name: value for value in graph.inputs}
-    build, mask = Builder(graph[0], "last_token"), inputs["attention_mask"]
+    mask = inputs["attention_mask"]
+    build = Builder(graph[0], "last_token")
     real = build.op("ReduceSum", mask, build.integers([1]), keepdims=1)
     cached = build.op("Sub", build.op("Shape", mask, start=1), build.op("Shape", inputs["input_ids"], start=1))
     fresh = build.op("Max", build.op("Sub", real, cached), build.integers([1]))

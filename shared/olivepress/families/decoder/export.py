@@ -34,11 +34,12 @@ _CONTEXT_IF_UNLIMITED = 4096
 def require_decoder(checkpoint: Path) -> None:
     """Needs only config.json, so a model that cannot work is refused before its weights are downloaded."""
     config = read_json(checkpoint / "config.json")
-    kind, classes = config.get("model_type"), config.get("architectures") or []
+    kind = config.get("model_type")
+    classes = config.get("architectures") or []
     name = f"{classes[0]} (model type {kind!r})" if classes else f"The model type {kind!r}"
     if config.get("auto_map") and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise OlivepressError(f"{name} needs the checkpoint's own code, which olivepress does not run.")
-    is_causal = all(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
+    is_causal = all(class_name.endswith(("ForCausalLM", "LMHeadModel")) for class_name in classes)
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder") or not is_causal:
         raise OlivepressError(f"{name} is not supported: this recipe builds decoder-only language models.")
     if config.get("quantization_config"):
@@ -108,7 +109,8 @@ def adopt_decoder(graph: Path, checkpoint: Path, folder: Path, device: Device) -
 def describe_tokens(checkpoint: Path, folder: Path, settings: Any) -> None:
     source = reference.load_tokenizer(checkpoint)
     tokenizer.save(source, folder)
-    config, generation = genai_config.read(folder), checkpoint / "generation_config.json"
+    config = genai_config.read(folder)
+    generation = checkpoint / "generation_config.json"
     bos = getattr(settings, "bos_token_id", None) if source.bos_token_id is None else source.bos_token_id
     genai_config.set_token_ids(config, bos, reference.stop_ids(checkpoint, source), source.pad_token_id)
     genai_config.set_sampling(config, read_json(generation) if generation.exists() else {})

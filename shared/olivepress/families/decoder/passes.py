@@ -56,8 +56,9 @@ class PrepareDecoder(GraphPass):
         rng = np.random.default_rng(options.seed)
         embeddings.whiten_tied_table(graph, rng)
         rotated = options.rotate and rotate.rotate_residual_stream(graph, rng)
-        for start in step.family.side_streams(graph) if options.rotate else ():
-            rotated &= rotate.rotate_residual_stream(graph, rng, start, centre=True)
+        if options.rotate:
+            for start in step.family.side_streams(graph):
+                rotated &= rotate.rotate_residual_stream(graph, rng, start, centre=True)
         rotate.rotate_value_heads(graph, rng)
         if options.fuse_projections:
             fuse_projections(graph)

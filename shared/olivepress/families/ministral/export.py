@@ -1,8 +1,7 @@
 """Export the three graphs of a Mistral 3 model in float32, and prove them against PyTorch."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,11 @@ from olivepress.basics.files import read_json
 from olivepress.basics.progress import say
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
-from olivepress.families.decoder import assemble as decoder
-from olivepress.families.decoder.assemble import Rope, drop_image_input, lazy_weights
+from olivepress.families.decoder.assemble import Rope, assemble, drop_image_input, lazy_weights
 from olivepress.families.decoder.export import SHORT_POSITIONS, prove_export
-from olivepress.families.ministral import source
 from olivepress.families.ministral.fp8 import is_fp8
-from olivepress.families.ministral.settings import longest_side, write_settings
+from olivepress.families.ministral.settings import longest_side, source_config, write_settings
+from olivepress.families.ministral.source import PixtralPreparer
 from olivepress.graph import edit, io
 from olivepress.graph.edit import Builder, operand
 from olivepress.graph.embeddings import token_lookups
@@ -36,7 +34,8 @@ from olivepress.tasks.vision import pictures
 from olivepress.tasks.vision.proof import FEATURES_EXACT
 
 # A larger decoder is checked by its first layers and its head: whole, in float32, it would not fit in memory.
-_MOST_LAYERS_CHECKED, _LAYERS_CHECKED = 4, 2
+_MOST_LAYERS_CHECKED = 4
+_LAYERS_CHECKED = 2
 # The export and its prepared copy in float32, and the quantized ones.
 _DISK_BYTES_PER_WEIGHT = 10
 
@@ -44,30 +43,26 @@ _DISK_BYTES_PER_WEIGHT = 10
 def require_ministral(checkpoint: Path) -> None:
     """Needs only the settings, so a model that cannot work is refused before its weights are downloaded."""
     config = read_json(checkpoint / "config.json")
-    kinds = [
-        config.get("model_type"),
-        *(config.get(f"{part}_config", {}).get("model_type") for part in ("text", "vision")),
-    ]
+    parts = (config, config.get("text_config", {}), config.get("vision_config", {}))
+    kinds = [part.get("model_type") for part in parts]
     if kinds not in (["mistral3", "ministral3", "pixtral"], ["mistral3", "mistral", "pixtral"]):
         raise OlivepressError(f"{' with '.join(filter(None, kinds))} is not supported: this is for Ministral 3.")
     if config.get("quantization_config") and not is_fp8(checkpoint):
         raise OlivepressError("This checkpoint is already quantized. Build from the BF16 or the FP8 release.")
-    source.PixtralPreparer(checkpoint)
-
-
-def _config(checkpoint: Path) -> Any:
-    return transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    PixtralPreparer(checkpoint)
 
 
 def export_text(checkpoint: Path, folder: Path) -> list[Check]:
-    config = _config(checkpoint)
-    _require_disk(config.text_config, folder)
-    depth = config.text_config.num_hidden_layers
+    text = source_config(checkpoint).text_config
+    _require_disk(text, folder)
+    depth = text.num_hidden_layers
     layers = depth if depth <= _MOST_LAYERS_CHECKED else _LAYERS_CHECKED
     say("Running the source model")
     expected = record_logits(checkpoint, window=SHORT_POSITIONS, layers=layers)
-    with _text_only_bundle(checkpoint, folder / "check", layers) as bundle:
-        checks = prove_export(bundle, expected)
+    bundle = folder / "check"
+    _write_text_only_bundle(checkpoint, bundle, layers)
+    checks = prove_export(bundle, expected)
+    shutil.rmtree(bundle)
     say("Exporting the decoder")
     io.save(_decoder(checkpoint, depth), folder / io.GRAPH_FILE)
     write_settings(checkpoint, folder)
@@ -78,7 +73,8 @@ def export_text(checkpoint: Path, folder: Path) -> list[Check]:
 def _require_disk(text: Any, folder: Path) -> None:
     heads = 2 * (text.num_attention_heads + text.num_key_value_heads) * text.head_dim
     weights = text.hidden_size * (text.num_hidden_layers * (heads + 3 * text.intermediate_size) + text.vocab_size)
-    needed, free = _DISK_BYTES_PER_WEIGHT * weights / 1e9, shutil.disk_usage(folder).free / 1e9
+    needed = _DISK_BYTES_PER_WEIGHT * weights / 1e9
+    free = shutil.disk_usage(folder).free / 1e9
     if free < needed:
         raise OlivepressError(
             f"The cache needs about {needed:.0f} GB, and its disk has {free:.0f}. Set OLIVEPRESS_CACHE."
@@ -86,16 +82,15 @@ def _require_disk(text: Any, folder: Path) -> None:
 
 
 def _decoder(checkpoint: Path, layers: int) -> ir.Model:
-    config = _config(checkpoint)
+    config = source_config(checkpoint)
     text = config.text_config
     text.num_hidden_layers = layers
     rotary = transformers.models.ministral3.modeling_ministral3.Ministral3RotaryEmbedding(text)
     rope = Rope(rotary.inv_freq.numpy(), float(rotary.attention_scaling))
-    return decoder.assemble(text, rope, config.image_token_id, lazy_weights(checkpoint))
+    return assemble(text, rope, config.image_token_id, lazy_weights(checkpoint))
 
 
-@contextmanager
-def _text_only_bundle(checkpoint: Path, folder: Path, layers: int) -> Iterator[Path]:
+def _write_text_only_bundle(checkpoint: Path, folder: Path, layers: int) -> None:
     """The decoder as a plain text model, which GenAI runs without the other two graphs."""
     folder.mkdir()
     model = _decoder(checkpoint, layers)
@@ -106,46 +101,45 @@ def _text_only_bundle(checkpoint: Path, folder: Path, layers: int) -> Iterator[P
     config["model"]["type"] = "decoder"
     genai_config.sync_inputs(config["model"]["decoder"], model.graph)
     genai_config.write(folder, config)
-    yield folder
-    shutil.rmtree(folder)
 
 
 def export_vision(checkpoint: Path, folder: Path) -> list[Check]:
     """Writes vision.onnx and embedding.onnx."""
     say("Exporting the vision and embedding graphs with mobius")
-    config = _config(checkpoint)
-    tower, weights = config.vision_config, lazy_weights(checkpoint)
-    for name, model in export_vision_with_mobius(checkpoint, weights):
+    config = source_config(checkpoint)
+    tower = config.vision_config
+    for name, model in export_vision_with_mobius(checkpoint):
         if name == "vision":
-            side, base = longest_side(checkpoint, config), tower.rope_parameters["rope_theta"]
-            free_patch_positions(model.graph, side, tower.hidden_size // tower.num_attention_heads, base)
+            side = longest_side(checkpoint, config)
+            head_size = tower.hidden_size // tower.num_attention_heads
+            free_patch_positions(model.graph, side, head_size, tower.rope_parameters["rope_theta"])
         io.save(model, folder / f"{name}.onnx")
     del model
-    preparer = source.PixtralPreparer(checkpoint)
+    preparer = PixtralPreparer(checkpoint)
     inputs = preparer.inputs([pictures.picture(pictures.HELD_OUT_SEED, (5 * preparer.cell, 8 * preparer.cell))], "")
     want = preparer.image_features(reference.load_exact(checkpoint, layers=1), inputs).numpy()
     session = open_session(ir.to_proto(io.load(folder / "vision.onnx")), ["image_features"], folder)
-    error = np.linalg.norm(
-        session.run(None, {"pixel_values": inputs["pixel_values"].numpy()})[0] - want
-    ) / np.linalg.norm(want)
+    got = session.run(None, {"pixel_values": inputs["pixel_values"].numpy()})[0]
+    error = np.linalg.norm(got - want) / np.linalg.norm(want)
     detail = f"the features are within {error:.1e} of PyTorch's (limit {FEATURES_EXACT:.0e})"
     checks = [Check("export parity of the vision graph", bool(error <= FEATURES_EXACT), detail, CPU.provider)]
     require(checks, "The export")
     return checks
 
 
-def export_vision_with_mobius(checkpoint: Path, weights: Mapping[str, Callable[[], Any]]) -> Iterator[tuple[str, Any]]:
+def export_vision_with_mobius(checkpoint: Path) -> Iterator[tuple[str, Any]]:
     """Olive's MobiusBuilder pass also writes a float decoder, whatever it is asked for, and loads every weight."""
     import mobius
     import torch
     from mobius._weight_loading import apply_weights
 
+    weights = lazy_weights(checkpoint)
     package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu", load_weights=False)
     for name, component in (("vision", "vision_encoder"), ("embedding", "embedding")):
         model = package.pop(component)
         empty = [key for key, value in model.graph.initializers.items() if value.const_value is None]
-        known = {key: short for key in empty if (short := key.removeprefix(f"{component}.")) in weights}
-        apply_weights(model, {key: torch.from_numpy(weights[short]()) for key, short in known.items()})
+        readers = {key: weights.get(key.removeprefix(f"{component}.")) for key in empty}
+        apply_weights(model, {key: torch.from_numpy(read()) for key, read in readers.items() if read})
         yield name, model
 
 
@@ -171,9 +165,9 @@ def free_patch_positions(graph: ir.Graph, longest_side: int, head_size: int, bas
         build = Builder(lookup, f"patch_{name}")
         shape = build.op("Concat", build.op("Shape", rows), build.op("Shape", columns), build.integers([1]), axis=0)
         halves = []
-        for axis, places in enumerate((rows, columns)):
-            own = build.op("Gather", build.constant(function(angles[:, axis::2])), places)
-            halves.append(build.op("Expand", build.op("Unsqueeze", own, build.integers([1 - axis])), shape))
+        for axis, positions in enumerate((rows, columns)):
+            half = build.op("Gather", build.constant(function(angles[:, axis::2])), positions)
+            halves.append(build.op("Expand", build.op("Unsqueeze", half, build.integers([1 - axis])), shape))
         grid = build.op("Concat", *halves, axis=-1)
         edit.replace(lookup, build.op("Reshape", grid, build.integers([1, -1, head_size // 2])))
 

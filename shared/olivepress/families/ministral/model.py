@@ -26,7 +26,7 @@ class ImageInputs:
         self._steps = {step["operation"]["type"]: step["operation"].get("attrs") for step in transforms}
         self._cell = vision["patch_size"] * vision["spatial_merge_size"]
         self.token, self._row_end, self._end = map(tokenizer.to_token_id, (PLACEHOLDER, "[IMG_BREAK]", "[IMG_END]"))
-        self._bundle = bundle
+        self._graph = bundle / vision["filename"]
 
     def read(self, path: Path) -> np.ndarray:
         return self.pixels(open_image(path))
@@ -43,7 +43,8 @@ class ImageInputs:
         """Each placeholder becomes its image's rows of tokens."""
         if list(ids).count(self.token) != len(pixels):
             raise UsageError(f"{PLACEHOLDER} stands for an image, so it cannot be part of a prompt.")
-        expanded, waiting = list[int](), iter(pixels)
+        expanded: list[int] = []
+        waiting = iter(pixels)
         for token in ids:
             if token == self.token:
                 rows, columns = (side // self._cell for side in next(waiting).shape[1:])
@@ -54,12 +55,13 @@ class ImageInputs:
 
     def tensors(self, ids: Sequence[int], pixels: Sequence[np.ndarray]) -> og.NamedTensors:
         """`ids` are already expanded."""
-        sizes = np.array([own.shape[1:] for own in pixels], np.int64)
+        sizes = np.array([image.shape[1:] for image in pixels], np.int64)
         stacked = np.zeros((len(pixels), 3, *sizes.max(0)), self._pixel_type)
-        for slot, own in zip(stacked, pixels, strict=True):
-            slot[:, : own.shape[1], : own.shape[2]] = own
+        for slot, image in zip(stacked, pixels, strict=True):
+            slot[:, : image.shape[1], : image.shape[2]] = image
         tensors = og.NamedTensors()
-        tensors["input_ids"], tensors["pixel_values"] = np.array([ids], np.int32), stacked
+        tensors["input_ids"] = np.array([ids], np.int32)
+        tensors["pixel_values"] = stacked
         tensors["image_sizes"] = sizes
         tensors["num_image_tokens"] = np.array([list(ids).count(self.token)], np.int64)
         return tensors
@@ -68,6 +70,6 @@ class ImageInputs:
     def _pixel_type(self) -> np.dtype:
         from olivepress.graph import io
 
-        graph = io.load(self._bundle / genai_config.read(self._bundle)["model"]["vision"]["filename"]).graph
-        assert graph.inputs[0].dtype is not None
-        return graph.inputs[0].dtype.numpy()
+        dtype = io.load(self._graph).graph.inputs[0].dtype
+        assert dtype is not None
+        return dtype.numpy()

@@ -31,9 +31,10 @@ class ExportVisionAndEmbedding(ExportPass):
         from olivepress.families.ministral.export import export_vision, halve
 
         notes: Notes = {"checks": list(map(asdict, export_vision(step.checkpoint, step.output)))}
-        for name in self.graphs if options.precision == "fp16" else ():
-            graph = step.output / f"{name}.onnx"
-            notes[f"{name}_kept_in_float32"] = halve(graph, FAMILY.task.range_feeds(graph, step.checkpoint))
+        if options.precision == "fp16":
+            for name in self.graphs:
+                graph = step.output / f"{name}.onnx"
+                notes[f"{name}_kept_in_float32"] = halve(graph, FAMILY.task.range_feeds(graph, step.checkpoint))
         return notes
 
 

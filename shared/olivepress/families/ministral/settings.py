@@ -21,6 +21,10 @@ PARTS = ("decoder", "vision", "embedding")
 _LONGEST_RATIO = 200
 
 
+def source_config(checkpoint: Path) -> Any:
+    return transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+
+
 def image_processor(checkpoint: Path, config: Any) -> Any:
     if any((checkpoint / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
         return transformers.PixtralImageProcessorPil.from_pretrained(checkpoint)
@@ -29,7 +33,8 @@ def image_processor(checkpoint: Path, config: Any) -> Any:
 
 def _most_pixels(processor: Any, config: Any) -> int:
     """GenAI limits the area where transformers limits the longer side. This makes them agree on a 4:3 photo."""
-    edge, cell = processor.size["longest_edge"], config.vision_config.patch_size * config.spatial_merge_size
+    edge = processor.size["longest_edge"]
+    cell = config.vision_config.patch_size * config.spatial_merge_size
     return int(edge * -(-edge * 3 // 4 // cell) * cell)
 
 
@@ -41,9 +46,11 @@ def longest_side(checkpoint: Path, config: Any) -> int:
 
 def add_images(folder: Path, checkpoint: Path) -> None:
     """Turn the decoder's settings in `folder` into those of the three graphs."""
-    source = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
-    config, processor = genai_config.read(folder), image_processor(checkpoint, source)
-    model, patch, merge = config["model"], source.vision_config.patch_size, source.spatial_merge_size
+    source = source_config(checkpoint)
+    patch, merge = source.vision_config.patch_size, source.spatial_merge_size
+    config = genai_config.read(folder)
+    processor = image_processor(checkpoint, source)
+    model = config["model"]
     model["image_token_id"] = source.image_token_id
     model["vision"] = {
         "config_filename": genai_config.IMAGE_PROCESSOR,
@@ -61,12 +68,12 @@ def add_images(folder: Path, checkpoint: Path) -> None:
     genai_config.set_device(config, genai_config.device_of(config))
     genai_config.write(folder, config)
 
-    edge, limits = processor.size["longest_edge"], ((patch * merge) ** 2, _most_pixels(processor, source))
+    edge = processor.size["longest_edge"]
     resize = {"height": edge, "width": edge, "smart_resize": 1, "patch_size": patch, "merge_size": merge}
-    steps = {
+    steps: dict[str, dict[str, Any]] = {
         # A ConvertRGB step after this one would swap red and blue.
         "DecodeImage": {"color_space": "RGB"},
-        "Resize": resize | dict(zip(("min_pixels", "max_pixels"), limits, strict=True)),
+        "Resize": resize | {"min_pixels": (patch * merge) ** 2, "max_pixels": _most_pixels(processor, source)},
         "Rescale": {"rescale_factor": float(processor.rescale_factor)},
         "Normalize": {"mean": list(map(float, processor.image_mean)), "std": list(map(float, processor.image_std))},
         "Permute3D": {"dims": [2, 0, 1]},
@@ -78,7 +85,7 @@ def add_images(folder: Path, checkpoint: Path) -> None:
 
 def write_settings(checkpoint: Path, folder: Path, layers: int | None = None) -> None:
     """Those of the decoder alone."""
-    text = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).text_config
+    text = source_config(checkpoint).text_config
     text.num_hidden_layers = layers or text.num_hidden_layers
     genai_config.write(folder, decoder_config(text, "mistral3"))
     describe_tokens(checkpoint, folder, text)

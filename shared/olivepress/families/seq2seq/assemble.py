@@ -37,6 +37,10 @@ def assemble(config: Any, weights: Weights) -> ir.Model:
     return ir.Model(graph, ir_version=10)
 
 
+def _scalar(build: Builder, value: float) -> ir.Value:
+    return build.constant(np.array(value, np.float32))
+
+
 class _Writer(Layers):
     letters: tuple[str, ...]
     """The names of an attention's query, key, value and output."""
@@ -44,15 +48,15 @@ class _Writer(Layers):
 
     def __init__(self, anchor: ir.Node, config: Any, weights: Weights, heads: int, size: int, **norms: Any) -> None:
         super().__init__(anchor, weights, config.d_model, **norms)
-        self.config, self.heads, self.size = config, heads, size
+        self.config = config
+        self.heads, self.size = heads, size
         shape = weights["lm_head.weight"]().T.shape
         self.head = self.at("lm_head").constant(edit.deferred(lambda: weights["lm_head.weight"]().T, shape), "lm_head")
 
-    def number(self, build: Builder, value: float) -> ir.Value:
-        return build.constant(np.array(value, np.float32))
-
     def tokens(self, side: str, ids: ir.Value) -> ir.Value:
-        build, table = self.at(f"{side}.embed_tokens"), self.weights[name := f"{side}.embed_tokens.weight"]()
+        build = self.at(f"{side}.embed_tokens")
+        name = f"{side}.embed_tokens.weight"
+        table = self.weights[name]()
         if side == "decoder" and np.array_equal(table, self.weights["lm_head.weight"]()):
             return build.op("Transpose", build.op("Gather", self.head, ids, axis=1), perm=[1, 2, 0])
         return build.op("Gather", self.weight(name, *table.shape), ids)
@@ -69,25 +73,28 @@ class _Writer(Layers):
         """[batch, 1, queries, keys], to add to the scores."""
         build = self.at(f"{side}.padding")
         hidden = build.op("Cast", build.op("Equal", mask, build.integers(0)), to=_FLOAT)
-        scores = build.op("Unsqueeze", build.op("Mul", hidden, self.number(build, _HIDDEN)), build.integers([1, 2]))
+        scores = build.op("Unsqueeze", build.op("Mul", hidden, _scalar(build, _HIDDEN)), build.integers([1, 2]))
         return build.op("Expand", scores, build.op("Concat", build.op("Shape", queries), build.integers([1]), axis=0))
 
-    def caches(self, layers: int) -> list[list[ir.Value]]:
-        names = [[PAST.format(kind, "self", index) for kind in ("key", "value")] for index in range(layers)]
-        pasts = [[declare(ir.val(""), n, _FLOAT, "batch", self.heads, "past", self.size) for n in ns] for ns in names]
-        self.at("decoder").graph.inputs.extend(past for pair in pasts for past in pair)
-        return pasts
+    def cache(self, layer: int) -> list[ir.Value]:
+        """A layer's past keys and values, as new inputs of the graph."""
+        names = [PAST.format(kind, "self", layer) for kind in ("key", "value")]
+        past = [declare(ir.val(""), name, _FLOAT, "batch", self.heads, "past", self.size) for name in names]
+        self.at("decoder").graph.inputs.extend(past)
+        return past
 
-    def _project(self, x: ir.Value, name: str, chosen: slice) -> list[ir.Value]:
-        build, inner, letters = self.at(name), self.heads * self.size, self.letters[chosen]
-        modules, joint = [f"{name}.{letter}" for letter in letters], "".join(letter[0] for letter in letters)
-        joined = self.linear(x, f"{name}.{joint}", self.width, inner * len(letters), modules)
-        if len(letters) == 1:
+    def _project(self, x: ir.Value, name: str, letters: tuple[str, ...]) -> list[ir.Value]:
+        count = len(letters)
+        modules = [f"{name}.{letter}" for letter in letters]
+        initials = "".join(letter[0] for letter in letters)
+        joined = self.linear(x, f"{name}.{initials}", self.width, self.heads * self.size * count, modules)
+        if count == 1:
             return [joined]
-        return list(build.node("Split", joined, outputs=len(letters), num_outputs=len(letters), axis=-1).outputs)
+        return list(self.at(name).node("Split", joined, outputs=count, num_outputs=count, axis=-1).outputs)
 
     def _attend(self, name: str, *inputs: ir.Value | None, **attrs: Any) -> ir.Value:
-        build, attrs = self.at(name), attrs | {"num_heads": self.heads, "scale": self.scale}
+        build = self.at(name)
+        attrs |= {"num_heads": self.heads, "scale": self.scale}
         mixed, *presents = build.node("MultiHeadAttention", *inputs, domain=MICROSOFT, **attrs).outputs
         for present, past in zip(presents, filter(None, inputs[6:]), strict=True):
             renamed = str(past.name).replace(PAST[:4], PRESENT[:7])
@@ -96,32 +103,40 @@ class _Writer(Layers):
 
     def self_attention(self, x: ir.Value, name: str, bias: ir.Value | None, past: list[ir.Value]) -> ir.Value:
         attrs = {"unidirectional": 1, "outputs": 3} if past else {}
-        return self._attend(name, *self._project(x, name, slice(3)), None, None, bias, *past, **attrs)
+        return self._attend(name, *self._project(x, name, self.letters[:3]), None, None, bias, *past, **attrs)
 
     def cross_attention(self, x: ir.Value, name: str, encoded: ir.Value, padding: ir.Value) -> ir.Value:
-        build, pair = self.at(name), self._project(encoded, name, slice(1, 3))
-        apart = (build.op("Reshape", own, build.integers([0, 0, self.heads, self.size])) for own in pair)
-        by_head = [build.op("Transpose", own, perm=[0, 2, 1, 3]) for own in apart]
-        return self._attend(name, *self._project(x, name, slice(1)), *by_head, None, None, padding)
+        build = self.at(name)
+        by_head = []
+        for projected in self._project(encoded, name, self.letters[1:3]):
+            split = build.op("Reshape", projected, build.integers([0, 0, self.heads, self.size]))
+            by_head.append(build.op("Transpose", split, perm=[0, 2, 1, 3]))
+        return self._attend(name, *self._project(x, name, self.letters[:1]), *by_head, None, None, padding)
 
 
 class _T5(_Writer):
-    letters, scale = ("q", "k", "v", "o"), 1.0
+    letters = ("q", "k", "v", "o")
+    scale = 1.0
 
     def __init__(self, anchor: ir.Node, config: Any, weights: Weights) -> None:
         epsilon = config.layer_norm_epsilon
         super().__init__(anchor, config, weights, config.num_heads, config.d_kv, biased=False, epsilon=epsilon)
 
     def position_bias(self, side: str, queries: ir.Value, keys: ir.Value) -> ir.Value:
-        build, limit = self.at(name := f"{side}.position_bias"), self.config.relative_attention_max_distance
-        apart = build.op("Sub", keys, build.op("Unsqueeze", queries, build.integers([1])))
-        shifted = build.op("Cast", build.op("Add", apart, build.integers(limit)), to=ir.DataType.INT32)
+        name = f"{side}.position_bias"
+        build = self.at(name)
+        limit = self.config.relative_attention_max_distance
+        distance = build.op("Sub", keys, build.op("Unsqueeze", queries, build.integers([1])))
+        shifted = build.op("Cast", build.op("Add", distance, build.integers(limit)), to=ir.DataType.INT32)
         column = build.op("Clip", shifted, *(build.constant(np.array(end, np.int32)) for end in (0, 2 * limit)))
         return build.op("Gather", build.constant(self.weights[name]()[None], name), column, axis=2)
 
     def feed_forward(self, stream: ir.Value, branch: ir.Value, layer: str) -> tuple[ir.Value, ir.Value]:
-        (x, stream), name = self.norm(stream, branch, f"{layer}.layer_norm"), f"{layer}.DenseReluDense"
-        build, inner, activate = self.at(name), self.config.d_ff, ACTIVATIONS[self.config.dense_act_fn]
+        x, stream = self.norm(stream, branch, f"{layer}.layer_norm")
+        name = f"{layer}.DenseReluDense"
+        build = self.at(name)
+        inner = self.config.d_ff
+        activate = ACTIVATIONS[self.config.dense_act_fn]
         if self.config.is_gated_act:
             both = self.linear(x, f"{name}.wi", self.width, 2 * inner, [f"{name}.wi_0", f"{name}.wi_1"])
             gate, up = build.node("Split", both, outputs=2, num_outputs=2, axis=-1).outputs
@@ -131,10 +146,11 @@ class _T5(_Writer):
         return stream, self.linear(wide, f"{name}.wo", inner, self.width)
 
     def encoder(self, ids: ir.Value, mask: ir.Value) -> ir.Value:
-        places, stream, branch = self.positions("encoder", ids), self.tokens("encoder", ids), None
-        bias = self.at("encoder").op(
-            "Add", self.position_bias("encoder", *places), self.padding("encoder", mask, places[0])
-        )
+        queries, keys = self.positions("encoder", ids)
+        stream = self.tokens("encoder", ids)
+        position_bias = self.position_bias("encoder", queries, keys)
+        bias = self.at("encoder").op("Add", position_bias, self.padding("encoder", mask, queries))
+        branch = None
         for layer in (f"encoder.block.{index}.layer" for index in range(self.config.num_layers)):
             x, stream = self.norm(stream, branch, f"{layer}.0.layer_norm")
             branch = self.self_attention(x, f"{layer}.0.SelfAttention", bias, [])
@@ -142,18 +158,23 @@ class _T5(_Writer):
         return self.norm(stream, branch, "encoder.final_layer_norm")[0]
 
     def decoder(self, ids: ir.Value, encoded: ir.Value, mask: ir.Value) -> ir.Value:
-        pasts, stream, branch = self.caches(self.config.num_decoder_layers), self.tokens("decoder", ids), None
-        places, build = self.positions("decoder", ids, pasts[0][0]), self.at("lm_head")
-        bias, padding = self.position_bias("decoder", *places), self.padding("decoder", mask, places[0])
+        pasts = [self.cache(index) for index in range(self.config.num_decoder_layers)]
+        stream = self.tokens("decoder", ids)
+        queries, keys = self.positions("decoder", ids, pasts[0][0])
+        bias = self.position_bias("decoder", queries, keys)
+        padding = self.padding("decoder", mask, queries)
+        branch = None
         for index, past in enumerate(pasts):
-            x, stream = self.norm(stream, branch, f"{(layer := f'decoder.block.{index}.layer')}.0.layer_norm")
+            layer = f"decoder.block.{index}.layer"
+            x, stream = self.norm(stream, branch, f"{layer}.0.layer_norm")
             branch = self.self_attention(x, f"{layer}.0.SelfAttention", bias, past)
             x, stream = self.norm(stream, branch, f"{layer}.1.layer_norm")
             branch = self.cross_attention(x, f"{layer}.1.EncDecAttention", encoded, padding)
             stream, branch = self.feed_forward(stream, branch, f"{layer}.2")
         x = self.norm(stream, branch, "decoder.final_layer_norm")[0]
+        build = self.at("lm_head")
         if self.config.scale_decoder_outputs:
-            x = build.op("Mul", x, self.number(build, self.width**-0.5))
+            x = build.op("Mul", x, _scalar(build, self.width**-0.5))
         return build.op("MatMul", x, self.head)
 
 
@@ -165,14 +186,17 @@ class _Bart(_Writer):
         super().__init__(anchor, config, weights, heads, config.d_model // heads, biased=True)
         self.scale = self.size**-0.5
 
-    def embed(self, side: str, ids: ir.Value, places: ir.Value) -> ir.Value:
-        build, x = self.at(f"{side}.embed_positions"), self.tokens(side, ids)
+    def embed(self, side: str, ids: ir.Value, positions: ir.Value) -> ir.Value:
+        build = self.at(f"{side}.embed_positions")
+        x = self.tokens(side, ids)
         if self.config.scale_embedding:
-            x = build.op("Mul", x, self.number(build, self.width**0.5))
+            x = build.op("Mul", x, _scalar(build, self.width**0.5))
+        name = f"{side}.embed_positions.weight"
         # BART's table starts with two rows that no position uses.
-        table = self.weights[name := f"{side}.embed_positions.weight"]()[-self.config.max_position_embeddings :]
-        x = build.op("Add", x, build.op("Gather", build.constant(table, name), places))
-        return self.norm(x, None, name)[0] if f"{(name := f'{side}.layernorm_embedding')}.weight" in self.weights else x
+        table = self.weights[name]()[-self.config.max_position_embeddings :]
+        x = build.op("Add", x, build.op("Gather", build.constant(table, name), positions))
+        norm = f"{side}.layernorm_embedding"
+        return self.norm(x, None, norm)[0] if f"{norm}.weight" in self.weights else x
 
     def feed_forward(self, x: ir.Value, layer: str, inner: int) -> ir.Value:
         wide = self.linear(x, f"{layer}.fc1", self.width, inner)
@@ -180,25 +204,27 @@ class _Bart(_Writer):
         return self.norm(x, self.linear(wide, f"{layer}.fc2", inner, self.width), f"{layer}.final_layer_norm")[0]
 
     def encoder(self, ids: ir.Value, mask: ir.Value) -> ir.Value:
-        places, _ = self.positions("encoder", ids)
-        x, padding = self.embed("encoder", ids, places), self.padding("encoder", mask, places)
+        positions, _ = self.positions("encoder", ids)
+        x = self.embed("encoder", ids, positions)
+        padding = self.padding("encoder", mask, positions)
         for layer in (f"encoder.layers.{index}" for index in range(self.config.encoder_layers)):
-            x, _ = self.norm(
-                x, self.self_attention(x, f"{layer}.self_attn", padding, []), f"{layer}.self_attn_layer_norm"
-            )
+            branch = self.self_attention(x, f"{layer}.self_attn", padding, [])
+            x, _ = self.norm(x, branch, f"{layer}.self_attn_layer_norm")
             x = self.feed_forward(x, layer, self.config.encoder_ffn_dim)
         return x
 
     def decoder(self, ids: ir.Value, encoded: ir.Value, mask: ir.Value) -> ir.Value:
-        pasts, build = self.caches(self.config.decoder_layers), self.at("lm_head")
-        places, _ = self.positions("decoder", ids, pasts[0][0])
-        x, padding = self.embed("decoder", ids, places), self.padding("decoder", mask, places)
-        for layer, past in ((f"decoder.layers.{index}", past) for index, past in enumerate(pasts)):
-            x, _ = self.norm(
-                x, self.self_attention(x, f"{layer}.self_attn", None, past), f"{layer}.self_attn_layer_norm"
-            )
+        pasts = [self.cache(index) for index in range(self.config.decoder_layers)]
+        positions, _ = self.positions("decoder", ids, pasts[0][0])
+        x = self.embed("decoder", ids, positions)
+        padding = self.padding("decoder", mask, positions)
+        for index, past in enumerate(pasts):
+            layer = f"decoder.layers.{index}"
+            branch = self.self_attention(x, f"{layer}.self_attn", None, past)
+            x, _ = self.norm(x, branch, f"{layer}.self_attn_layer_norm")
             branch = self.cross_attention(x, f"{layer}.encoder_attn", encoded, padding)
             x, _ = self.norm(x, branch, f"{layer}.encoder_attn_layer_norm")
             x = self.feed_forward(x, layer, self.config.decoder_ffn_dim)
+        build = self.at("lm_head")
         bias = build.constant(self.weights["final_logits_bias"]()[0], "lm_head.bias")
         return build.op("Add", build.op("MatMul", x, self.head), bias)

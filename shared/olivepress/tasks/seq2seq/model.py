@@ -18,7 +18,8 @@ class Seq2SeqBundle:
     """Answers each prompt on its own."""
 
     def __init__(self, bundle: Path, device: Device, threads: int | None = None) -> None:
-        self._longest, self.provider = plain.read(bundle)["context_length"], device.provider
+        self._longest = plain.read(bundle)["context_length"]
+        self.provider = device.provider
         self.rules = TextRules(read_json(bundle / genai_config.GENERATION), self._longest - 1)
         self.encode, self.decode = tokenizer.plain_tokenizer(bundle)
         encoder, decoder = (bundle / name for name in plain.graph_names(bundle))
@@ -31,22 +32,25 @@ class Seq2SeqBundle:
         return self
 
     def stream(self, prompt: str, images: Sequence[str | Path] = ()) -> Iterator[str]:
-        if images or not prompt.strip():
-            raise UsageError("This is a text model, so it takes no images." if images else "The prompt is empty.")
+        if images:
+            raise UsageError("This is a text model, so it takes no images.")
+        if not prompt.strip():
+            raise UsageError("The prompt is empty.")
         require_prompt(prompt, self._longest)
-        if len(ids := self.encode(prompt)) > self._longest:
+        ids = self.encode(prompt)
+        if len(ids) > self._longest:
             raise UsageError(f"The prompt has {len(ids)} tokens, and the model takes {self._longest}.")
-        shown, start = "", time.perf_counter()
+        text = ""
+        start = time.perf_counter()
         for (row,) in self.rules.steps(self.model, source_of(ids)):
             # Half a character decodes as a replacement mark, which the next token may take back.
-            if piece := self.decode(row[1:]).rstrip("\ufffd")[len(shown) :]:
-                shown += piece
+            if piece := self.decode(row[1:]).rstrip("\ufffd")[len(text) :]:
+                text += piece
                 yield piece
+        stopped = row[-1] in self.rules.stops and len(row) <= self.rules.most_tokens
         self.last = {
-            "text": shown,
-            "ended_by": "stop token"
-            if row[-1] in self.rules.stops and len(row) <= self.rules.most_tokens
-            else "length",
+            "text": text,
+            "ended_by": "stop token" if stopped else "length",
             "prompt_tokens": len(ids),
             "new_tokens": len(row) - 1,
             "seconds": round(time.perf_counter() - start, 3),
@@ -55,9 +59,12 @@ class Seq2SeqBundle:
 
     def token_rates(self) -> tuple[float, float]:
         """Tokens a second while reading a prompt, and while writing."""
-        prompt, new, start = min(256, self._longest), min(128, self._longest - 1), time.perf_counter()
-        next(steps := self.model.steps(source_of([5 + at % 50 for at in range(prompt)]), self.rules.start))
-        first = time.perf_counter()
-        for _ in range(new):
+        prompt_length = min(256, self._longest)
+        reply_length = min(128, self._longest - 1)
+        start = time.perf_counter()
+        steps = self.model.steps(source_of([5 + position % 50 for position in range(prompt_length)]), self.rules.start)
+        next(steps)
+        prefilled = time.perf_counter()
+        for _ in range(reply_length):
             steps.send([5])
-        return prompt / (first - start), new / (time.perf_counter() - first)
+        return prompt_length / (prefilled - start), reply_length / (time.perf_counter() - prefilled)

@@ -1,7 +1,7 @@
-"""Prove a text-to-text bundle against its source."""
+"""Prove a text-to-text bundle against its source, on the user's prompts or built-in ones."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -26,18 +26,8 @@ from olivepress.tasks.text.samples import AWKWARD_TEXTS, QUESTIONS
 
 _MOST_PROMPTS = 64
 _FLOAT16_TOKENS = 8
-CHECKED_TOKENS, _LONGEST_PROMPT = 64, 512
-
-
-def distance(bundle: Seq2SeqBundle, expected: Sequence[Written], limit: int | None = None) -> fidelity.Distance:
-    """A token at a time through the cache, as an app runs it."""
-    return fidelity.distance_of(
-        pair
-        for written in track(expected, "Comparing logits")
-        for pair in fidelity.teacher_forced(
-            bundle.model.steps(source_of(written.prompt), written.reply[0]), written.reply[1:], written.logits[:limit]
-        )
-    )
+_LONGEST_PROMPT = 512
+CHECKED_TOKENS = 64
 
 
 class Seq2SeqProof(Proof):
@@ -49,40 +39,42 @@ class Seq2SeqProof(Proof):
         self.expected = record(model, self.tokenizer, self.examples, CHECKED_TOKENS)
 
     def check_float16(self, model: Seq2SeqBundle) -> list[Check]:
-        found = distance(model, self.expected[:1], _FLOAT16_TOKENS)
-        return [fidelity.kl_check("float16 arithmetic", found, self.max_kl, model.provider)]
+        distance = logit_distance(model, self.expected[:1], _FLOAT16_TOKENS)
+        return [fidelity.kl_check("float16 arithmetic", distance, self.max_kl, model.provider)]
 
     def compare(self, model: Seq2SeqBundle) -> Verdict:
         rules = model.limited_to(CHECKED_TOKENS).rules
-        odd = [text for text in AWKWARD_TEXTS if model.encode(text) != self.tokenizer(text).input_ids]
-        found = distance(model, self.expected)
+        differing = [text for text in AWKWARD_TEXTS if model.encode(text) != self.tokenizer(text).input_ids]
+        distance = logit_distance(model, self.expected)
         checks = [
-            Check("token ids", not odd, f"differ on {odd[0]!r}" if odd else "equal to transformers'"),
-            fidelity.parity_or_kl_check(found, self.kl_limit, model.provider),
+            Check("token ids", not differing, f"differ on {differing[0]!r}" if differing else "equal to transformers'"),
+            fidelity.parity_or_kl_check(distance, self.kl_limit, model.provider),
         ]
-        if not np.isfinite(found.kl).all():
+        if not np.isfinite(distance.kl).all():
             return Verdict(checks)
-        replies = [rules.write(model.model, source_of(written.prompt))[0] for written in self.expected]
-        source_replies = [written.reply for written in self.expected]
+        replies = [rules.write(model.model, source_of(recording.prompt))[0] for recording in self.expected]
+        source_replies = [recording.reply for recording in self.expected]
         ended, source_ended = (sum(len(ids) <= rules.most_tokens for ids in side) for side in (replies, source_replies))
         detail = f"{ended} of {len(replies)} replies end by themselves; the source has {source_ended}"
         checks.append(Check("stopping", ended >= source_ended - 1 - len(replies) // 5, detail, model.provider))
         same = np.mean([ours == theirs for ours, theirs in zip(replies, source_replies, strict=True)])
-        figures = found.figures() | {"same_reply": round(float(same), 4)} | self.rates(model)
+        figures = distance.figures() | {"same_reply": round(float(same), 4)} | self.rates(model)
         texts = [model.decode(reply[1:]) for reply in replies]
-        source_texts = [written.text for written in self.expected]
-        known = {index: row.reference for index, row in enumerate(self.examples) if row.reference is not None}
-        for key, side in (("bleu", texts), ("source_bleu", source_texts)) if known else ():
-            figures[key] = Scores("bleu", list(known.values()), [side[index] for index in known]).value
+        source_texts = [recording.text for recording in self.expected]
+        references = {index: row.reference for index, row in enumerate(self.examples) if row.reference is not None}
+        if references:
+            for key, side in (("bleu", texts), ("source_bleu", source_texts)):
+                figures[key] = Scores("bleu", list(references.values()), [side[index] for index in references]).value
         prompts = [example.input for example in self.examples[:REPLIES_SHOWN]]
         return Verdict(checks, figures, shown_replies(prompts, texts, source_texts))
 
 
 def _prompts(checkpoint: Path, clips: Path, questions: Sequence[str]) -> list[Example]:
     """What the built-in clips say, for each of the model's tasks in turn, with questions between them."""
-    prefixes, prompts = list(task_prefixes(checkpoint).values()) or [""], []
-    for at, clip in enumerate(read_clips(clips)):
-        prompts += [f"{prefixes[at % len(prefixes)]}{clip.text}", *questions[at : at + 1]]
+    prefixes = list(task_prefixes(checkpoint).values()) or [""]
+    prompts = []
+    for index, clip in enumerate(read_clips(clips)):
+        prompts += [f"{prefixes[index % len(prefixes)]}{clip.text}", *questions[index : index + 1]]
     return list(map(Example, prompts))
 
 
@@ -102,7 +94,7 @@ def require_text(examples: Sequence[Example]) -> Sequence[Example]:
 
 
 @dataclass
-class Written:
+class Recording:
     prompt: list[int]
     reply: list[int]
     """From the start token on."""
@@ -110,24 +102,38 @@ class Written:
     text: str
 
 
-def record(model: Any, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Written]:
+def record(model: Any, tokenizer: Any, examples: Sequence[Example], most_tokens: int) -> list[Recording]:
     """A prompt is cut to what the model takes."""
-    found, longest = [], getattr(model.config, "max_position_embeddings", _LONGEST_PROMPT)
+    longest = getattr(model.config, "max_position_embeddings", _LONGEST_PROMPT)
+    recordings = []
     for example in track(examples, "Running the source model"):
         text = example.input[: CHARACTERS_PER_TOKEN * longest]
         inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False, truncation=True, max_length=longest)
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": min(most_tokens, longest - 1)}
         result = model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
-        reply, logits = result.sequences[0].tolist(), np.concatenate(result.logits)
-        found.append(
-            Written(inputs["input_ids"][0].tolist(), reply, logits, tokenizer.decode(reply, skip_special_tokens=True))
-        )
-    return found
+        reply = result.sequences[0].tolist()
+        reply_text = tokenizer.decode(reply, skip_special_tokens=True)
+        recordings.append(Recording(inputs["input_ids"][0].tolist(), reply, np.concatenate(result.logits), reply_text))
+    return recordings
+
+
+def logit_distance(bundle: Seq2SeqBundle, expected: Sequence[Recording], limit: int | None = None) -> fidelity.Distance:
+    """A token at a time through the cache, as an app runs it."""
+
+    def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for recording in track(expected, "Comparing logits"):
+            steps = bundle.model.steps(source_of(recording.prompt), recording.reply[0])
+            yield from fidelity.teacher_forced(steps, recording.reply[1:], recording.logits[:limit])
+
+    return fidelity.distance_of(pairs())
 
 
 def teacher_forced(bundle: Path, checkpoint: Path, count: int, samples: Path | None) -> list[dict[str, np.ndarray]]:
     """Up to `count` prompts, each with the model's own reply."""
     examples = require_text(read_examples(samples) if samples else calibration(checkpoint))
-    model, tokenizer = reference.load_model(checkpoint, torch.float32), reference.load_tokenizer(checkpoint)
-    written = record(model, tokenizer, random.Random(0).sample(examples, min(count, len(examples))), CHECKED_TOKENS)
-    return [{"input_ids": np.array([own.prompt]), DECODER_IDS: np.array([own.reply[:-1]])} for own in written]
+    chosen = random.Random(0).sample(examples, min(count, len(examples)))
+    model = reference.load_model(checkpoint, torch.float32)
+    return [
+        {"input_ids": np.array([recording.prompt]), DECODER_IDS: np.array([recording.reply[:-1]])}
+        for recording in record(model, reference.load_tokenizer(checkpoint), chosen, CHECKED_TOKENS)
+    ]

@@ -42,9 +42,10 @@ class Text(Task):
         return model.token_rates()
 
     def summary(self, figures: Figures) -> dict[str, str]:
+        prefill, decode = (figures[name] for name in self.rate_names)
         return {
-            "fidelity": "KL {kl}, same top token {same_top_token:.0%}".format(**figures),
-            "speed": "{:.0f} tokens/s prefill, {:.0f} decode".format(*(figures[name] for name in self.rate_names)),
+            "fidelity": f"KL {figures['kl']}, same top token {figures['same_top_token']:.0%}",
+            "speed": f"{prefill:.0f} tokens/s prefill, {decode:.0f} decode",
         }
 
     def headlines(self, figures: Figures) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """The token windows to calibrate on: the user's samples, or text that the model writes itself."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from importlib import resources
@@ -24,10 +25,10 @@ from olivepress.tasks.text.samples import RANGE_PROMPTS, cut_samples, held_out, 
 
 WINDOW = 512
 _LEAST_CONTEXT = 32
-_TOKENS_PER_PIECE, _LONGEST_OPENING = 128, 100
+_TOKENS_PER_PIECE = 128
+_LONGEST_OPENING = 100
 _CACHE_BYTES = 2e9
 _MOST_PIECES_AT_ONCE = 128
-_TEMPERATURE = 1.0
 _QUESTION = "?"
 _SEARCHED_TOKENS = 32
 _TRACED_TOKENS = 256
@@ -35,7 +36,9 @@ _TRACED_TOKENS = 256
 
 class TextCalibration:
     def __init__(self, checkpoint: Path, samples: Path | None, context: int) -> None:
-        self.checkpoint, self.samples, self.length = checkpoint, samples, min(WINDOW, context)
+        self.checkpoint = checkpoint
+        self.samples = samples
+        self.length = min(WINDOW, context)
         self.description = "samples" if samples else "written by the model"
         self.identity = file_digest(samples) if samples else ""
 
@@ -45,8 +48,8 @@ class TextCalibration:
 
     def windows(self, count: int, seed: int) -> list[Tensors]:
         if self.samples:
-            samples, tokenizer = read_samples(self.samples), reference.load_tokenizer(self.checkpoint)
-            ids = windows_from_samples(samples, tokenizer, count, self.length, seed)
+            samples = read_samples(self.samples)
+            ids = windows_from_samples(samples, reference.load_tokenizer(self.checkpoint), count, self.length, seed)
         else:
             ids = windows_by_model(self.checkpoint, count, self.length, seed)
         order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))
@@ -58,21 +61,21 @@ def windows_from_samples(samples: Sequence[Sample], tokenizer: Any, count: int, 
     # Tokenizing far more text than is used would cost time and memory for nothing.
     pieces = cut_samples(samples, 16 * length)
     random.Random(seed).shuffle(pieces)
-    encoded: list[list[int]] = []
+    tokens: list[int] = []
     for piece in pieces:
-        encoded.append(reference.encode(tokenizer, piece))
-        if sum(map(len, encoded)) > 16 * count * length:
+        tokens += reference.encode(tokenizer, piece)
+        if len(tokens) > 16 * count * length:
             break
-    stream = torch.tensor([token for piece in encoded for token in piece])
-    if len(stream) < length:
-        raise OlivepressError(f"The samples hold {len(stream)} tokens, and calibration needs at least {length}.")
-    windows = stream.unfold(0, length, length)
+    if len(tokens) < length:
+        raise OlivepressError(f"The samples hold {len(tokens)} tokens, and calibration needs at least {length}.")
+    windows = torch.tensor(tokens).unfold(0, length, length)
     return windows[torch.linspace(0, len(windows) - 1, min(count, len(windows))).round().long()]
 
 
 def windows_by_model(checkpoint: Path, count: int, length: int, seed: int) -> Tensor:
     """Continuations of varied openings (prose, code, other languages, chat), joined into windows."""
-    device, tokenizer = best_device(), reference.load_tokenizer(checkpoint)
+    device = best_device()
+    tokenizer = reference.load_tokenizer(checkpoint)
     model = reference.load_model(checkpoint, fast_dtype(device)).to(device)
     lines = resources.files(__package__).joinpath("openings.txt").read_text(encoding="utf-8").splitlines()
     openings = [
@@ -83,39 +86,36 @@ def windows_by_model(checkpoint: Path, count: int, length: int, seed: int) -> Te
     ]
     # A template's long system prompt must not crowd out the question.
     openings = [ids if len(ids) <= _LONGEST_OPENING else ids[:1] + ids[-_LONGEST_OPENING // 2 :] for ids in openings]
-    order = random.Random(seed)
-    order.shuffle(openings)
-    piece = min(_TOKENS_PER_PIECE, length)
-    wanted = [openings[index % len(openings)] for index in range(-(-count * length // piece))]
+    rng = random.Random(seed)
+    rng.shuffle(openings)
+    piece_length = min(_TOKENS_PER_PIECE, length)
     config = model.config.get_text_config()
-    width = (
-        config.hidden_size
-        * getattr(config, "num_key_value_heads", config.num_attention_heads)
-        / config.num_attention_heads
-    )
-    cache_bytes = 4 * model.dtype.itemsize * config.num_hidden_layers * width * piece
+    heads = config.num_attention_heads
+    key_width = config.hidden_size * getattr(config, "num_key_value_heads", heads) / heads
+    cache_bytes = 4 * model.dtype.itemsize * config.num_hidden_layers * key_width * piece_length
     at_once = max(1, min(_MOST_PIECES_AT_ONCE, int(_CACHE_BYTES / cache_bytes)))
     generator = torch.Generator(device).manual_seed(seed)
-    pieces = torch.full((len(wanted), piece), -1, device=device)
-    for row, opening in zip(pieces, wanted, strict=True):
-        row[: len(opening)] = torch.tensor(opening[:piece])
-    steps = [(rows, position) for rows in pieces.split(at_once) for position in range(1, piece)]
+    pieces = torch.full((-(-count * length // piece_length), piece_length), -1, device=device)
+    for row, opening in zip(pieces, itertools.cycle(openings)):
+        row[: len(opening)] = torch.tensor(opening[:piece_length])
+    steps = [(rows, position) for rows in pieces.split(at_once) for position in range(1, piece_length)]
     with torch.inference_mode():
         # Every row starts at position 0 and is held to its opening until that ends, so no row needs padding.
         cache = None
         for rows, position in track(steps, "Writing calibration text"):
             result = model(rows[:, position - 1 : position], cache=cache if position > 1 else None, use_cache=True)
-            cache, given = result.cache, rows[:, position]
+            cache = result.cache
+            given = rows[:, position]
             given.copy_(torch.where(given < 0, _sample(result.logits[:, -1], generator), given))
-    shuffled = pieces.cpu()[order.sample(range(len(pieces)), len(pieces))].flatten()
+    shuffled = pieces.cpu()[rng.sample(range(len(pieces)), len(pieces))].flatten()
     # Half the windows start in mid-sentence, as text does when a long document is cut up.
     middle = count // 2 * length
-    stream = torch.cat([shuffled[:middle], shuffled[middle:].roll(piece // 2)])
+    stream = torch.cat([shuffled[:middle], shuffled[middle:].roll(piece_length // 2)])
     return stream[: count * length].view(count, length)
 
 
 def _sample(logits: Tensor, generator: torch.Generator) -> Tensor:
-    cumulative = (logits.float() / _TEMPERATURE).softmax(-1).cumsum_(-1)
+    cumulative = logits.float().softmax(-1).cumsum_(-1)
     draws = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, draws)[:, 0]
 

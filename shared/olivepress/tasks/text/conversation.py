@@ -11,7 +11,7 @@ import onnxruntime_genai as og
 
 from olivepress.basics.errors import UsageError
 from olivepress.basics.samples import Messages, require_prompt
-from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.model import TextModel, shared_length
 
 
 class Conversation:
@@ -21,10 +21,12 @@ class Conversation:
         if system is not None and not model.is_chat:
             raise UsageError("This model has no chat template, so a system prompt would have no effect.")
         require_prompt(system or "", model.context)
-        self._model, self._max_new_tokens, self._search = model, max_new_tokens, search
+        self._model = model
+        self._max_new_tokens = max_new_tokens
+        self._search = search
         self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
         self._turns: Messages = []
-        self._shown: list[list[np.ndarray]] = []
+        self._images: list[list[np.ndarray]] = []
         """The images of each pair of turns."""
         self._generator: og.Generator | None = None
         self._capacity = 0
@@ -36,19 +38,22 @@ class Conversation:
         require_prompt(prompt, model.context)
         if images and model.images is None:
             raise UsageError("This is a text model, so it takes no images.")
-        shown = [model.images.read(Path(path)) for path in images]
-        turn = {"role": "user", "content": (model.images.placeholder * len(shown) if shown else "") + prompt}
-        ids, pixels = self._fit(turn, shown)
+        new_images = [model.images.read(Path(path)) for path in images]
+        turn = {"role": "user", "content": "".join(model.images.placeholder for _ in images) + prompt}
+        ids, pixels = self._fit(turn, new_images)
         limit = min(self._max_new_tokens, model.context - len(ids))
         generator, cached = self._resume(ids, len(ids) + limit)
-        decoder, text, tokens, start = model.tokenizer.create_stream(), "", [], time.perf_counter()
+        decoder = model.tokenizer.create_stream()
+        text = ""
+        tokens = []
+        start = time.perf_counter()
         for token in model.continuation(generator, ids[cached:], limit, pixels):
             tokens.append(token)
             if token not in model.stop_ids and (piece := decoder.decode(token)):
                 text += piece
                 yield piece
         self._turns += [turn, {"role": "assistant", "content": text}]
-        self._shown.append(shown)
+        self._images.append(new_images)
         self.last = {
             "text": text,
             "ended_by": "stop token" if tokens[-1] in model.stop_ids else "length",
@@ -58,20 +63,17 @@ class Conversation:
             "provider": model.provider,
         }
 
-    def _fit(self, turn: dict[str, str], shown: list[np.ndarray]) -> tuple[list[int], list[np.ndarray]]:
+    def _fit(self, turn: dict[str, str], new_images: list[np.ndarray]) -> tuple[list[int], list[np.ndarray]]:
         """Forget the oldest turns until a reply has room."""
         model = self._model
         while True:
-            ids = (
-                model.encode_chat([*self._opening, *self._turns, turn])
-                if model.is_chat
-                else model.encode(turn["content"])
-            )
-            pixels = [own for earlier in self._shown for own in earlier] + shown
+            messages = [*self._opening, *self._turns, turn]
+            ids = model.encode_chat(messages) if model.is_chat else model.encode(turn["content"])
+            pixels = [image for earlier in self._images for image in earlier] + new_images
             ids = model.images.expand(ids, pixels) if model.images else ids
             if not self._turns or len(ids) + min(self._max_new_tokens, model.context // 2) <= model.context:
                 break
-            del self._turns[:2], self._shown[0]
+            del self._turns[:2], self._images[0]
         if not ids:
             raise UsageError("The prompt is empty.")
         if len(ids) >= model.context:
@@ -82,8 +84,7 @@ class Conversation:
         """Keep as much of the cache as the new prompt shares. Returns how many tokens are already there."""
         if self._generator is not None and self._model.is_chat and self._model.can_rewind and length < self._capacity:
             # Always step back over the last token: GenAI lists it in the sequence before it is in the cache.
-            pairs = list(zip(self._generator.get_sequence(0)[:-1], ids[:-1], strict=False))
-            shared = next((at for at, (old, new) in enumerate(pairs) if old != new), len(pairs))
+            shared = shared_length(self._generator.get_sequence(0)[:-1], ids[:-1])
             # Models with recurrent state cannot rewind, and start afresh.
             with contextlib.suppress(RuntimeError):
                 self._generator.rewind_to(shared)

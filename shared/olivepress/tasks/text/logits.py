@@ -18,8 +18,10 @@ from olivepress.checks.fidelity import Distance, distance_of, parity_check
 from olivepress.tasks.text.model import TextModel
 from olivepress.tasks.text.samples import cut_samples, held_out
 
-_LONG_PROMPT, _LATE_POSITIONS = 1500, 32
-_WINDOW, _WINDOWS = 256, 8
+_LONG_PROMPT = 1500
+_LATE_POSITIONS = 32
+_WINDOW = 256
+_WINDOWS = 8
 # Relative errors of attention keys. Rounding to 4 bits gives about 0.1, unrelated vectors 1.4.
 _KEYS_ALIKE, _KEYS_UNLIKE = 0.35, 0.7
 
@@ -43,13 +45,15 @@ class Expectations:
 def record_logits(
     checkpoint: Path, samples: Sequence[Sample] | None = None, window: int = _WINDOW, layers: int | None = None
 ) -> Expectations:
-    tokenizer, model = reference.load_tokenizer(checkpoint), reference.load_exact(checkpoint, layers)
+    tokenizer = reference.load_tokenizer(checkpoint)
+    model = reference.load_exact(checkpoint, layers)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", _LONG_PROMPT)
     if samples is None:
-        samples = [s if tokenizer.chat_template else _as_text(s) for s in held_out()]
+        samples = [sample if tokenizer.chat_template else _as_text(sample) for sample in held_out()]
     pieces = cut_samples(samples, 8 * _WINDOW)
     chosen = pieces[:: max(1, len(pieces) // _WINDOWS)][:_WINDOWS]
-    texts = [ids for piece in chosen if len(ids := reference.encode(tokenizer, piece)) > 1]
+    encoded = (reference.encode(tokenizer, piece) for piece in chosen)
+    texts = [ids for ids in encoded if len(ids) > 1]
     if not texts:
         raise OlivepressError("The samples are too short to measure anything.")
 
@@ -61,10 +65,9 @@ def record_logits(
     with torch.inference_mode():
         cache = model(torch.tensor([early[0].ids]), use_cache=True, logits_to_keep=1).get("cache")
     keys: list[Any] = [getattr(layer, "keys", None) for layer in getattr(cache, "layers", [])]
-    whole = itertools.takewhile(lambda k: k is not None and k.ndim == 4, keys)
-    return Expectations(
-        early, passage(long, max(0, len(long) - _LATE_POSITIONS)), [k[0].float().numpy() for k in whole]
-    )
+    whole = itertools.takewhile(lambda key: key is not None and key.ndim == 4, keys)
+    late = passage(long, max(0, len(long) - _LATE_POSITIONS))
+    return Expectations(early, late, [key[0].float().numpy() for key in whole])
 
 
 def _as_text(sample: Sample) -> str:
@@ -85,10 +88,8 @@ def distance(model: TextModel, passages: Sequence[Passage], title: str, limit: i
 
 def export_checks(model: TextModel, expected: Expectations) -> list[Check]:
     """An unquantized graph must match PyTorch to within rounding."""
-    early, late = (
-        distance(model, expected.early, "Checking the export"),
-        distance(model, [expected.late], "Checking the export on a long prompt"),
-    )
+    early = distance(model, expected.early, "Checking the export")
+    late = distance(model, [expected.late], "Checking the export on a long prompt")
     return [
         parity_check("export parity at short positions", early, model.provider),
         parity_check(f"export parity at position {len(expected.late.ids)}", late, model.provider),
@@ -121,14 +122,15 @@ def key_checks(model: TextModel, expected: Expectations) -> list[Check]:
 
 def _key_errors(model: TextModel, expected: Expectations) -> list[np.ndarray]:
     """Relative error by layer and position."""
-    ids, decoder = expected.early[0].ids, model.config["model"]["decoder"]
+    ids = expected.early[0].ids
+    decoder = model.config["model"]["decoder"]
     pattern = decoder.get("outputs", {}).get("present_key_names")
     if pattern is None or "sliding_window" in decoder:
         return []
     generator = model.greedy(len(ids) + 1)
     next(model.logits_from(generator, ids, len(ids) - 1))
     errors = []
-    for layer, want in zip(itertools.count(), expected.keys[: decoder["num_hidden_layers"]]):
+    for layer, want in enumerate(expected.keys[: decoder["num_hidden_layers"]]):
         # For a sliding window, transformers keeps only the last positions.
         got = generator.get_output(pattern % layer)[0, :, len(ids) - want.shape[1] : len(ids)]
         if got.shape != want.shape or got.dtype.kind != "f":

@@ -14,16 +14,19 @@ from olivepress.basics.errors import OlivepressError
 from olivepress.basics.samples import Messages
 from olivepress.bundle import genai_config, tokenizer
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 128
+_TIMED_PROMPT_TOKENS = 256
+_TIMED_NEW_TOKENS = 128
 
 
 class TextModel:
     def __init__(self, bundle: Path, model: og.Model) -> None:
-        self.model, self.config = model, genai_config.read(bundle)
+        self._bundle = bundle
+        self.model = model
+        self.config = genai_config.read(bundle)
         self.provider: str = model.device_type.lower()
         self.context: int = self.config["model"]["context_length"]
         self.stop_ids = genai_config.stop_ids(self.config)
-        self._bundle, self.is_chat = bundle, tokenizer.has_chat_template(bundle)
+        self.is_chat = tokenizer.has_chat_template(bundle)
         # GenAI's pipeline for images does not rewind its cache.
         self.can_rewind = "vision" not in self.config["model"]
         self.images: Any = None
@@ -94,11 +97,19 @@ class TextModel:
 
     def token_rates(self) -> tuple[float, float]:
         """Tokens a second while reading a prompt, and while writing."""
-        prompt, new = min(PROMPT_TOKENS, self.context // 2), min(NEW_TOKENS, self.context // 4)
-        generator = self.greedy(prompt + new + 2, min_length=prompt + new + 2)
-        tokens = self.continuation(generator, [100 + i % 100 for i in range(prompt)], new + 1)
+        prompt_length = min(_TIMED_PROMPT_TOKENS, self.context // 2)
+        reply_length = min(_TIMED_NEW_TOKENS, self.context // 4)
+        total = prompt_length + reply_length + 2
+        prompt = [100 + position % 100 for position in range(prompt_length)]
+        tokens = self.continuation(self.greedy(total, min_length=total), prompt, reply_length + 1)
         start = time.perf_counter()
         next(tokens)
-        first = time.perf_counter()
+        prefilled = time.perf_counter()
         written = sum(1 for _ in tokens)
-        return prompt / (first - start), written / (time.perf_counter() - first)
+        return prompt_length / (prefilled - start), written / (time.perf_counter() - prefilled)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both start with."""
+    shortest = min(len(first), len(second))
+    return next((position for position in range(shortest) if first[position] != second[position]), shortest)

@@ -1,7 +1,6 @@
 """Prove a text bundle against its source."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from olivepress.basics.samples import Sample
 from olivepress.checks import fidelity, reference
 from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
 from olivepress.tasks.text import logits
-from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.model import TextModel, shared_length
 from olivepress.tasks.text.samples import AWKWARD_TEXTS, BEGINNINGS, CHATS, QUESTIONS
 
 _FLOAT16_TOKENS = 32
@@ -32,29 +31,29 @@ class TextProof(Proof):
         self.tokenizer = reference.load_tokenizer(self.checkpoint)
         self.stops = reference.stop_ids(self.checkpoint, self.tokenizer)
         self.expected = logits.record_logits(self.checkpoint, samples)
-        self.replies = source_replies(self.checkpoint, self.tokenizer, self.stops)
+        self.prompts = QUESTIONS if self.tokenizer.chat_template else BEGINNINGS
+        self.prompt_ids = [reference.encode_prompt(self.tokenizer, prompt) for prompt in self.prompts]
+        self.source_replies = record_replies(self.checkpoint, self.prompt_ids, self.stops)
 
     def check_float16(self, model: TextModel) -> list[Check]:
         distance = logits.distance(model, self.expected.early, "Checking float16", _FLOAT16_TOKENS)
         return [fidelity.kl_check("float16 arithmetic", distance, self.max_kl, model.provider)]
 
     def compare(self, model: TextModel) -> Verdict:
-        checks = [
-            token_check(model, self.tokenizer),
-            stop_token_check(model, self.stops, self.tokenizer),
-        ]
+        checks = [token_check(model, self.tokenizer), stop_token_check(model, self.stops, self.tokenizer)]
         early = logits.distance(model, self.expected.early, "Comparing logits")
         late = logits.distance(model, [self.expected.late], "Comparing logits after a long prompt")
         for place, distance in ((" at short positions", early), (f" at position {len(self.expected.late.ids)}", late)):
             checks.append(fidelity.parity_or_kl_check(distance, self.kl_limit, model.provider, place))
         checks += logits.key_checks(model, self.expected)
-        written = bundle_replies(model, self.replies)
-        checks.append(reply_check(written, self.replies.by_source, self.stops, model.provider))
-        ours, theirs = (
-            self.tokenizer.batch_decode(side[:REPLIES_SHOWN], skip_special_tokens=True)
-            for side in (written, self.replies.by_source)
-        )
-        return Verdict(checks, early.figures() | self.rates(model), shown_replies(self.replies.prompts, ours, theirs))
+        replies = [
+            list(model.continuation(model.greedy(len(ids) + REPLY_TOKENS + 1), ids, REPLY_TOKENS))
+            for ids in track(self.prompt_ids, "Comparing replies")
+        ]
+        checks.append(reply_check(replies, self.source_replies, self.stops, model.provider))
+        ours = self.tokenizer.batch_decode(replies[:REPLIES_SHOWN], skip_special_tokens=True)
+        theirs = self.tokenizer.batch_decode(self.source_replies[:REPLIES_SHOWN], skip_special_tokens=True)
+        return Verdict(checks, early.figures() | self.rates(model), shown_replies(self.prompts, ours, theirs))
 
 
 def token_check(model: TextModel, tokenizer: Any) -> Check:
@@ -71,8 +70,9 @@ def token_check(model: TextModel, tokenizer: Any) -> Check:
             return Check("token ids", False, f"{name} starts with a doubled BOS token ({tokenizer.bos_token})")
     for name, got, want in cases:
         if got != want:
-            at = next((i for i, (a, b) in enumerate(zip(got, want, strict=False)) if a != b), min(len(got), len(want)))
-            detail = f"for {name}, GenAI gives {got[at : at + 4]} at token {at} and transformers {want[at : at + 4]}"
+            start = shared_length(got, want)
+            ours, theirs = got[start : start + 4], want[start : start + 4]
+            detail = f"for {name}, GenAI gives {ours} at token {start} and transformers {theirs}"
             return Check("token ids", False, detail)
     caveat = f", provided that apps {' and '.join(model.preparations)}" if model.preparations else ""
     return Check("token ids", True, f"equal to transformers' on {len(cases)} awkward texts and chats{caveat}")
@@ -82,8 +82,8 @@ def stop_token_check(model: TextModel, stops: list[int], tokenizer: Any) -> Chec
     """Force each of the source's stop tokens, and see that GenAI ends there."""
     for token in stops:
         generator = model.greedy(8)
-        logits = next(model.logits_from(generator, reference.encode(tokenizer, "Hello")[:4], 3))
-        generator.set_logits(np.where(np.arange(len(logits)) == token, 100, 0).astype(np.float32).reshape(1, 1, -1))
+        vocab_size = len(next(model.logits_from(generator, reference.encode(tokenizer, "Hello")[:4], 3)))
+        generator.set_logits(np.where(np.arange(vocab_size) == token, 100, 0).astype(np.float32).reshape(1, 1, -1))
         generator.generate_next_token()
         if not generator.is_done():
             detail = f"generation runs past the source's EOS id {token}; eos_token_id is {model.stop_ids}"
@@ -93,36 +93,16 @@ def stop_token_check(model: TextModel, stops: list[int], tokenizer: Any) -> Chec
     return Check("stop tokens", True, f"generation ends at EOS id {', '.join(map(str, stops))}", model.provider)
 
 
-@dataclass
-class Replies:
-    prompts: tuple[str, ...]
-    prompt_ids: list[list[int]]
-    by_source: list[list[int]]
-
-
-def source_replies(checkpoint: Path, tokenizer: Any, stops: list[int]) -> Replies:
-    prompts = QUESTIONS if tokenizer.chat_template else BEGINNINGS
-    ids = [reference.encode_prompt(tokenizer, prompt) for prompt in prompts]
-    return Replies(prompts, ids, record_replies(checkpoint, ids, stops))
-
-
-def bundle_replies(model: TextModel, replies: Replies) -> list[list[int]]:
-    return [
-        list(model.continuation(model.greedy(len(ids) + REPLY_TOKENS + 1), ids, REPLY_TOKENS))
-        for ids in track(replies.prompt_ids, "Comparing replies")
-    ]
-
-
 def reply_check(ours: list[list[int]], theirs: list[list[int]], stops: list[int], provider: str) -> Check:
     """Greedy replies part ways after one different token, so only gross differences count."""
-    stopped = [sum(reply[-1] in stops for reply in replies) for replies in (ours, theirs)]
-    looping = [sum(map(_loops, replies)) for replies in (ours, theirs)]
+    ended, source_ended = (sum(reply[-1] in stops for reply in replies) for replies in (ours, theirs))
+    looping, source_looping = (sum(map(_loops, replies)) for replies in (ours, theirs))
     slack = max(3, len(ours) // 3)
     detail = (
-        f"{stopped[0]} of {len(ours)} replies end within {REPLY_TOKENS} tokens (source: {stopped[1]}), "
-        f"{looping[0]} loop (source: {looping[1]})"
+        f"{ended} of {len(ours)} replies end within {REPLY_TOKENS} tokens (source: {source_ended}), "
+        f"{looping} loop (source: {source_looping})"
     )
-    return Check("stopping", stopped[0] >= stopped[1] - slack and looping[0] <= looping[1] + slack, detail, provider)
+    return Check("stopping", ended >= source_ended - slack and looping <= source_looping + slack, detail, provider)
 
 
 def _loops(reply: list[int]) -> bool:
@@ -133,7 +113,8 @@ def _loops(reply: list[int]) -> bool:
 def record_replies(checkpoint: Path, prompts: list[list[int]], stops: list[int]) -> list[list[int]]:
     """Greedy replies, each with its stop token if it has one."""
     model = reference.load_model(checkpoint, "auto")
-    longest, pad = max(map(len, prompts)), stops[0]
+    longest = max(map(len, prompts))
+    pad = stops[0]
     with torch.inference_mode():
         written = model.generate(
             input_ids=torch.tensor([[pad] * (longest - len(ids)) + ids for ids in prompts]),
@@ -146,4 +127,4 @@ def record_replies(checkpoint: Path, prompts: list[list[int]], stops: list[int])
             pad_token_id=pad,
         )
     replies = written[:, longest:].tolist()
-    return [reply[: next((at + 1 for at, token in enumerate(reply) if token in stops), None)] for reply in replies]
+    return [reply[: next((end for end, token in enumerate(reply, 1) if token in stops), None)] for reply in replies]

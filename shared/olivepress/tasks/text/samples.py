@@ -1,4 +1,4 @@
-"""Users' text samples: plain text, or JSON Lines of texts and chats."""
+"""The built-in texts and prompts, and users' samples: plain text, or JSON Lines of texts and chats."""
 
 from collections.abc import Sequence
 from importlib import resources

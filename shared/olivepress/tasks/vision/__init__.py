@@ -38,8 +38,8 @@ class Vision(Text):
         if "input_ids" not in input_names(graph):
             return Task.range_feeds(self, graph, checkpoint)
         calibration = self.calibration(graph, checkpoint, None)
-        seen = calibration.with_images(1, seed=0) if isinstance(calibration, MixedCalibration) else []
-        return super().range_feeds(graph, checkpoint) + feeds_of_windows(graph, seen)
+        windows = calibration.with_images(1, seed=0) if isinstance(calibration, MixedCalibration) else []
+        return super().range_feeds(graph, checkpoint) + feeds_of_windows(graph, windows)
 
     def trace_inputs(self, bundle: Path, checkpoint: Path, count: int, samples: Path | None) -> Sequence[Any]:
         from olivepress.tasks.vision.calibration import ImageCalibration

@@ -24,78 +24,11 @@ from olivepress.tasks.vision import VisionFamily, pictures
 from olivepress.tasks.vision.samples import read_questions
 
 # In cells of one token. The shapes take turns.
-_SHAPES, _LONGEST_SIDE = ((16, 12), (12, 16), (14, 14)), 20
+_SHAPES = ((16, 12), (12, 16), (14, 14))
+_LONGEST_SIDE = 20
 _REPLY_TOKENS = 48
 # The real chat template's own system prompt has 500 tokens, which would be most of each probe.
 SHORT_SYSTEM = "Be brief."
-
-
-class ImageCalibration:
-    """For the vision graph."""
-
-    def __init__(self, checkpoint: Path, samples: Path | None) -> None:
-        self.checkpoint, self.questions = checkpoint, read_questions(samples) if samples else []
-        self.description = "samples" if samples else "built-in pictures"
-        self.identity = key_of([(remembered_digest(own.image), own.prompt) for own in self.questions])
-
-    @functools.cached_property
-    def preparer(self) -> Preparer:
-        return preparer_for(self.checkpoint)
-
-    def inputs(self, count: int, seed: int) -> Iterator[Tensors]:
-        preparer = self.preparer
-        chosen = random.Random(seed).sample(self.questions, min(count, len(self.questions)))
-        for at in range(count):
-            if at < len(chosen):
-                image, prompt = open_image(chosen[at].image), chosen[at].prompt
-                # Attention over a large image would take most of the time and memory.
-                image.thumbnail((_LONGEST_SIDE * preparer.cell,) * 2)
-            else:
-                width, height = (cells * preparer.cell for cells in _SHAPES[at % len(_SHAPES)])
-                image = pictures.picture((seed + at) % pictures.HELD_OUT_SEED, (width, height))
-                prompt = pictures.PROMPTS[at // len(_SHAPES) % len(pictures.PROMPTS)]
-            yield preparer.inputs([image], prompt, SHORT_SYSTEM)
-
-    def windows(self, count: int, seed: int) -> list[Tensors]:
-        return [{"pixel_values": inputs["pixel_values"]} for inputs in self.inputs(count, seed)]
-
-
-class MixedCalibration(ImageCalibration):
-    """For the decoder: a third of the windows are an image, a question and the source's reply, the others its text."""
-
-    def __init__(self, checkpoint: Path, samples: Path | None, text: TextCalibration) -> None:
-        super().__init__(checkpoint, samples)
-        self.text = text
-        self.description += f", and text {self.text.description}"
-
-    def windows(self, count: int, seed: int) -> list[Tensors]:
-        seen = self.with_images(-(-count // 3), seed)
-        windows = self.text.windows(count - len(seen), seed) if count > len(seen) else []
-        for at, window in enumerate(seen):
-            windows.insert(3 * at, window)
-        return windows
-
-    def with_images(self, count: int, seed: int) -> list[Tensors]:
-        model = reference.load_model(self.checkpoint, fast_dtype(best_device())).to(best_device())
-        stops, windows = reference.stop_ids(self.checkpoint, reference.load_tokenizer(self.checkpoint)), []
-        for inputs in track(list(self.inputs(count, seed)), "Describing images with the source model"):
-            written = greedy_reply(model, inputs, _REPLY_TOKENS, stops)
-            ids, features = (
-                torch.cat([inputs["input_ids"], torch.tensor([written])], 1),
-                self.preparer.image_features(model, inputs),
-            )
-            embedded = torch.zeros(*ids.shape, features.shape[1])
-            embedded[0, (inputs["input_ids"][0] == model.config.image_token_id).nonzero()[:, 0]] = features
-            windows.append({"input_ids": ids, EMBEDS_INPUT: embedded})
-        return windows
-
-
-def calibration_for(graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
-    inputs = input_names(graph)
-    if "pixel_values" in inputs:
-        return ImageCalibration(checkpoint, samples)
-    text = TextCalibration.for_graph(graph, checkpoint, None)
-    return MixedCalibration(checkpoint, samples, text) if EMBEDS_INPUT in inputs else text
 
 
 class Preparer(Protocol):
@@ -117,10 +50,78 @@ def preparer_for(checkpoint: Path) -> Preparer:
     return family.preparer(checkpoint)
 
 
+class ImageCalibration:
+    """For the vision graph."""
+
+    def __init__(self, checkpoint: Path, samples: Path | None) -> None:
+        self.checkpoint = checkpoint
+        self.questions = read_questions(samples) if samples else []
+        self.description = "samples" if samples else "built-in pictures"
+        self.identity = key_of([(remembered_digest(question.image), question.prompt) for question in self.questions])
+
+    @functools.cached_property
+    def preparer(self) -> Preparer:
+        return preparer_for(self.checkpoint)
+
+    def inputs(self, count: int, seed: int) -> Iterator[Tensors]:
+        preparer = self.preparer
+        chosen = random.Random(seed).sample(self.questions, min(count, len(self.questions)))
+        for question in chosen:
+            image = open_image(question.image)
+            # Attention over a large image would take most of the time and memory.
+            image.thumbnail((_LONGEST_SIDE * preparer.cell,) * 2)
+            yield preparer.inputs([image], question.prompt, SHORT_SYSTEM)
+        for index in range(len(chosen), count):
+            width, height = (cells * preparer.cell for cells in _SHAPES[index % len(_SHAPES)])
+            image = pictures.picture((seed + index) % pictures.HELD_OUT_SEED, (width, height))
+            prompt = pictures.PROMPTS[index // len(_SHAPES) % len(pictures.PROMPTS)]
+            yield preparer.inputs([image], prompt, SHORT_SYSTEM)
+
+    def windows(self, count: int, seed: int) -> list[Tensors]:
+        return [{"pixel_values": inputs["pixel_values"]} for inputs in self.inputs(count, seed)]
+
+
+class MixedCalibration(ImageCalibration):
+    """For the decoder: a third of the windows are an image, a question and the source's reply, the others its text."""
+
+    def __init__(self, checkpoint: Path, samples: Path | None, text: TextCalibration) -> None:
+        super().__init__(checkpoint, samples)
+        self.text = text
+        self.description += f", and text {self.text.description}"
+
+    def windows(self, count: int, seed: int) -> list[Tensors]:
+        image_windows = self.with_images(-(-count // 3), seed)
+        windows = self.text.windows(count - len(image_windows), seed) if count > len(image_windows) else []
+        for index, window in enumerate(image_windows):
+            windows.insert(3 * index, window)
+        return windows
+
+    def with_images(self, count: int, seed: int) -> list[Tensors]:
+        model = reference.load_model(self.checkpoint, fast_dtype(best_device())).to(best_device())
+        stops = reference.stop_ids(self.checkpoint, reference.load_tokenizer(self.checkpoint))
+        windows = []
+        for inputs in track(list(self.inputs(count, seed)), "Describing images with the source model"):
+            reply = greedy_reply(model, inputs, _REPLY_TOKENS, stops)
+            ids = torch.cat([inputs["input_ids"], torch.tensor([reply])], 1)
+            features = self.preparer.image_features(model, inputs)
+            embedded = torch.zeros(*ids.shape, features.shape[1])
+            embedded[0, (inputs["input_ids"][0] == model.config.image_token_id).nonzero()[:, 0]] = features
+            windows.append({"input_ids": ids, EMBEDS_INPUT: embedded})
+        return windows
+
+
+def calibration_for(graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
+    inputs = input_names(graph)
+    if "pixel_values" in inputs:
+        return ImageCalibration(checkpoint, samples)
+    text = TextCalibration.for_graph(graph, checkpoint, None)
+    return MixedCalibration(checkpoint, samples, text) if EMBEDS_INPUT in inputs else text
+
+
 @torch.inference_mode()
 def greedy_reply(model: Any, inputs: dict[str, Tensor], limit: int, stops: list[int]) -> list[int]:
     """Greedy, with its stop token if it has one."""
-    given = {name: x.to(model.device) for name, x in inputs.items()}
+    given = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "pad_token_id": stops[0]}
     mask = torch.ones_like(given["input_ids"])
     written = model.generate(**given, attention_mask=mask, max_new_tokens=limit, eos_token_id=stops, **settings)

@@ -24,11 +24,11 @@ def _colour(rng: np.random.Generator) -> tuple[int, ...]:
 
 def _shapes(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
     """The clouds have detail at every scale, as photographs do."""
-    layers = [
-        Image.fromarray(rng.integers(256, size=(2**n, 2**n, 3), dtype=np.uint8)).resize(size) for n in range(1, 9)
-    ]
+    noise = (rng.integers(256, size=(2**octave, 2**octave, 3), dtype=np.uint8) for octave in range(1, 9))
+    layers = [Image.fromarray(pixels).resize(size) for pixels in noise]
     clouds = np.average(np.array(layers), 0, 0.6 ** np.arange(len(layers)))
-    draw = ImageDraw.Draw(image := Image.fromarray(clouds.astype(np.uint8)))
+    image = Image.fromarray(clouds.astype(np.uint8))
+    draw = ImageDraw.Draw(image)
     for _ in range(rng.integers(2, 7)):
         centre = (rng.random(2) * size).tolist()
         draw.regular_polygon((*centre, min(size) * rng.uniform(0.1, 0.3)), int(rng.integers(3, 12)), 0, _colour(rng))
@@ -37,7 +37,9 @@ def _shapes(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
 
 def _page(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
     paper, ink = ("white", "black") if rng.random() < 0.7 else ("black", "lightgreen")
-    draw, height = ImageDraw.Draw(image := Image.new("RGB", size, paper)), int(rng.integers(12, 30))
+    image = Image.new("RGB", size, paper)
+    draw = ImageDraw.Draw(image)
+    height = int(rng.integers(12, 30))
     words = " ".join((*PROMPTS, string.digits, "Total Price Date Name 12.50 2031 Page")).split()
     for top in range(4, size[1], height * 3 // 2):
         draw.text((6, top), " ".join(rng.choice(words, 12)), ink, ImageFont.load_default(height))
@@ -45,7 +47,9 @@ def _page(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
 
 
 def _chart(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
-    draw, step = ImageDraw.Draw(image := Image.new("RGB", size, "white")), size[0] / rng.integers(3, 9)
+    image = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(image)
+    step = size[0] / rng.integers(3, 9)
     for left in np.arange(4, size[0], step).tolist():
         top = size[1] * rng.uniform(0.1, 0.8)
         draw.rectangle((left, top, left + 0.7 * step, size[1] * 0.95), _colour(rng), "black")

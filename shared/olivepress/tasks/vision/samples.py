@@ -42,10 +42,11 @@ def is_right(reply: str, answer: str) -> bool:
     if len(wanted) == 1 and len(wanted[0]) == 1 and wanted[0].isascii() and wanted[0].isalpha():
         opening = re.match(r"\W*([a-z])\s*(?:[^\w\s]|$)", reply.casefold())
         return wanted == ([opening[1]] if opening else said[-1:])
-    return bool(wanted) and any(said[at : at + len(wanted)] == wanted for at in range(len(said)))
+    return bool(wanted) and any(said[start : start + len(wanted)] == wanted for start in range(len(said)))
 
 
 def accuracy(questions: Sequence[Question], replies: Sequence[str]) -> float | None:
     """Over the questions that have an answer."""
-    scores = [is_right(reply, own.answer) for own, reply in zip(questions, replies, strict=True) if own.answer]
+    pairs = zip(questions, replies, strict=True)
+    scores = [is_right(reply, question.answer) for question, reply in pairs if question.answer]
     return round(sum(scores) / len(scores), 4) if scores else None
