@@ -82,7 +82,13 @@ def save_whisper(folder, multilingual=True, **overrides):
 
 
 def save_checkpoint(folder, architecture="llama", seed=0, chat=True, **overrides):
-    settings = {**ARCHITECTURES[architecture], "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, **overrides}
+    settings = {
+        **ARCHITECTURES.get(architecture, {}),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+        **overrides,
+    }
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(architecture, **settings))
     randomize(model).save_pretrained(folder)

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ _DESCRIPTIONS = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken"]
 GIVEN_GRAPH = "source.onnx"
 """Stands for the weights where the user gave an ONNX file or a PyTorch module."""
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SECONDS_TO_ANSWER = 10
 PREFIX = "hf://"
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+", re.ASCII)
@@ -33,15 +35,21 @@ class Source:
     revision: str
     """The Hub commit, or a digest of the folder's contents."""
     folder: Path | None = None
+    base: Source | None = None
+    """Of an adapter that comes alone."""
 
     def config(self) -> dict[str, Any]:
         return read_json(self.describe() / "config.json")
 
     def has_changed(self) -> bool:
+        if self.base and self.base.has_changed():
+            return True
         return self.folder is not None and local_revision(self.folder) != self.revision
 
     def describe(self) -> Path:
         """A folder with the configuration and tokenizer, which are enough to tell whether a build can work."""
+        if self.base:
+            return self.base.describe()
         folder = self.folder or self._download(_DESCRIPTIONS)
         if not (folder / "config.json").is_file():
             raise OlivepressError(f"{self.folder or self.name} has no config.json, so it is no transformers model.")
@@ -50,6 +58,8 @@ class Source:
 
     def fetch(self) -> Path:
         """Of the weight files, only those that transformers would load."""
+        if self.base:
+            return self.base.fetch()
         if self.folder and (self.folder / GIVEN_GRAPH).is_file():
             return self.folder
         for name in _WEIGHTS:
@@ -60,6 +70,16 @@ class Source:
                 _check_weights(weights)
                 return folder
         raise OlivepressError(f"{self.folder or self.name} has no model.safetensors or pytorch_model.bin.")
+
+    def fetch_adapter(self) -> Path | None:
+        """The folder of the adapter, if there is one."""
+        folder = self.folder or self._download([*_DESCRIPTIONS, *_ADAPTER_WEIGHTS])
+        if not (folder / _ADAPTER).is_file():
+            return None
+        if not adapter_weights(folder):
+            raise OlivepressError(f"{self.folder or self.name} has an {_ADAPTER}, but no {_ADAPTER_WEIGHTS[0]}.")
+        _check_weights(adapter_weights(folder))
+        return folder
 
     def _download(self, patterns: list[str]) -> Path:
         import huggingface_hub as hub
@@ -92,34 +112,61 @@ def safetensors_files(checkpoint: Path) -> list[Path]:
     return _named_weights(checkpoint, _WEIGHTS[0])
 
 
+def adapter_weights(folder: Path) -> list[Path]:
+    return [folder / name for name in _ADAPTER_WEIGHTS if (folder / name).is_file()]
+
+
 def find_source(model: str, revision: str | None = None) -> Source:
+    source, described = _locate(model, revision)
+    if (described / "config.json").is_file():
+        return source
+    settings = read_json(described / _ADAPTER)
+    name = str(settings.get("base_model_name_or_path") or "")
+    try:
+        base, described = _locate(name, settings.get("revision")) if name else (None, described)
+    except OlivepressError as error:
+        raise UsageError(f"{model} is an adapter, and the base in its {_ADAPTER} is not found. {error}") from error
+    if not (described / "config.json").is_file():
+        raise UsageError(f"{model} is an adapter. Set base_model_name_or_path in its {_ADAPTER} to a whole model.")
+    return replace(source, base=base)
+
+
+def _locate(model: str, revision: str | None) -> tuple[Source, Path]:
+    """With a folder that holds its config, or its adapter's."""
     folder = Path(model).expanduser()
-    if (folder / "config.json").is_file():
+    if (folder / "config.json").is_file() or (folder / _ADAPTER).is_file():
         if revision:
             raise UsageError(f"A revision has no effect on the local folder {model}.")
-        return Source(Path(os.path.abspath(folder)).name, local_revision(folder), folder.resolve())
+        return Source(Path(os.path.abspath(folder)).name, local_revision(folder), folder.resolve()), folder
     name = hub_id(model)
     if name is None or name.count("/") > 1:
         hint = "" if folder.exists() else f" For a model on the Hub, write {PREFIX}OWNER/NAME."
         raise UsageError(f"{model} is not a folder with a config.json.{hint}")
-    return Source(*_pin(name, revision))
+    snapshot = _pin(name, revision)
+    return Source(name, snapshot.name), snapshot
 
 
 def local_revision(folder: Path) -> str:
     paths = {path for pattern in (*_DESCRIPTIONS, "README.md", f"{GIVEN_GRAPH}*") for path in folder.glob(pattern)}
-    paths |= {*weight_files(folder), *(path for path in folder.iterdir() if is_licence_file(path.name))}
+    paths |= {*weight_files(folder), *adapter_weights(folder)}
+    paths |= {path for path in folder.iterdir() if is_licence_file(path.name)}
     return f"local-{key_of([(path.name, remembered_digest(path)) for path in sorted(paths) if path.is_file()])}"
 
 
-def _pin(name: str, revision: str | None) -> tuple[str, str]:
-    """Ask the Hub which commit is meant. Offline, the last answer stands."""
+def _pin(name: str, revision: str | None) -> Path:
+    """Ask the Hub which commit is meant, and return that snapshot's folder. Offline, the last answer stands."""
     import huggingface_hub as hub
 
-    try:
-        config = hub.hf_hub_download(name, "config.json", revision=revision, etag_timeout=_SECONDS_TO_ANSWER)
-    except (hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError, hub.errors.HFValidationError) as error:
-        raise explain(name, error) from error
-    return name, Path(config).parent.name
+    errors: list[Exception] = []
+    for file in ("config.json", _ADAPTER):
+        try:
+            return Path(hub.hf_hub_download(name, file, revision=revision, etag_timeout=_SECONDS_TO_ANSWER)).parent
+        except hub.errors.EntryNotFoundError as error:
+            errors.append(error)
+        except (hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
+            errors.append(error)
+            break
+    raise explain(name, errors[0]) from errors[0]
 
 
 def explain(name: str, error: Exception) -> OlivepressError:

@@ -10,7 +10,7 @@ from olivepress.basics.files import file_digest, files_in, key_of
 _PACKAGES = {
     *("olivepress", "olive-ai", "mobius-onnx", "onnx", "onnx-ir", "onnxscript", "numpy", "torch"),
     *("onnxruntime", "onnxruntime-gpu", "onnxruntime-genai", "onnxruntime-genai-cuda", "onnxruntime-ep-webgpu"),
-    *("safetensors", "tokenizers", "transformers"),
+    *("peft", "safetensors", "tokenizers", "transformers"),
 }
 
 

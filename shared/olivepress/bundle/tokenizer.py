@@ -17,8 +17,10 @@ FILES = (MODEL, CONFIG, TEMPLATE)
 def save(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     if (folder / TEMPLATE).exists():
+        from olivepress.bundle.chat_template import for_genai
+
         # On Windows, transformers writes CRLF. Python's Jinja reads that as LF, and GenAI's keeps it.
-        write_text(folder / TEMPLATE, read_text(folder / TEMPLATE))
+        write_text(folder / TEMPLATE, for_genai(read_text(folder / TEMPLATE)))
     ids = tokenizer("a").input_ids
     # Left unsaid, GenAI guesses these from the class name.
     added = {"add_bos_token": ids[0] == tokenizer.bos_token_id, "add_eos_token": ids[-1] == tokenizer.eos_token_id}

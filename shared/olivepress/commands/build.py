@@ -73,7 +73,7 @@ def build(
         source = sources.source_of(plan.main.source, plan.main.revision)
         family = plan.family(source)
         inputs = planning.named_files(contents, family.task)
-        _refuse_overlap(bundle, [source.folder, cache_root(), *inputs])
+        _refuse_overlap(bundle, [source.folder, source.base and source.base.folder, cache_root(), *inputs])
         inputs += [folder.path / DRIVER, *registry.code_files(folder.path)]
         limit = folder.recipe.max_kl_uncalibrated if plan.option("effort") == "quick" else folder.recipe.max_kl
         limit = limit if max_kl is None else max_kl
@@ -144,7 +144,7 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
         _require_same_source(source)
         require(checks, "The new bundle was discarded, because it")
         made = Manifest(
-            source={"model": source.name, "revision": source.revision},
+            source=_named(source),
             recipe=request.recipe.name,
             device=request.device.name,
             build_key=request.build_key,
@@ -162,6 +162,11 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
         # The user may have put something into the old bundle during the build.
         _replaceable(destination.folder)
     return made
+
+
+def _named(source: Source) -> dict[str, str]:
+    named = {"model": source.name, "revision": source.revision}
+    return named | ({"base_model": source.base.name, "base_revision": source.base.revision} if source.base else {})
 
 
 def _write_graphs(

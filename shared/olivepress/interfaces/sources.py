@@ -30,13 +30,31 @@ def source_of(model: str | dict[str, Any], revision: str | None = None) -> Sourc
 def checkpoint_of(source: Source) -> Path:
     """With its weights, in a layout that transformers reads."""
     folder = source.fetch()
+    if adapter := source.fetch_adapter():
+        folder = _merged(source, folder, adapter)
     return registry.family_of(folder).readable(folder)
+
+
+def _merged(source: Source, base: Path, adapter: Path) -> Path:
+    def write(folder: Path) -> None:
+        from olivepress.interfaces.adapter import merge
+
+        for path in _settings(base):
+            copy_plain(path, folder / path.name)
+        merge(base, adapter, folder)
+
+    return cache.made_once("checkpoint", cache_key(source), write)
+
+
+def _settings(checkpoint: Path) -> list[Path]:
+    found = {path for pattern in _SETTINGS for path in checkpoint.glob(pattern) if path.is_file()}
+    return sorted(found - {checkpoint / "adapter_config.json"})
 
 
 def converted(checkpoint: Path, write: Callable[[list[Path], Path], None]) -> Path:
     """A copy in the cache. `write` gets the weight files, and a folder that already holds the settings."""
     shards = safetensors_files(checkpoint)
-    settings = sorted({path for pattern in _SETTINGS for path in checkpoint.glob(pattern) if path.is_file()})
+    settings = _settings(checkpoint)
 
     def convert(folder: Path) -> None:
         for path in settings:
@@ -49,7 +67,8 @@ def converted(checkpoint: Path, write: Callable[[list[Path], Path], None]) -> Pa
 def cache_key(source: Source) -> str:
     """Of all that the passes' results depend on, but for their options."""
     recipe = registry.RECIPE.get()
-    return key_of(source.revision, toolchain_key(), recipe and registry.recipe_family() and registry.code_key(recipe))
+    family_code = recipe and registry.recipe_family() and registry.code_key(recipe)
+    return key_of(source.revision, source.base and source.base.revision, toolchain_key(), family_code)
 
 
 def exported(source: Source) -> tuple[Path, Path]:

@@ -19,7 +19,7 @@ from olivepress.bundle.generation import task_prefixes
 from olivepress.graph.edit import label
 from olivepress.graph.tree import load_with_files
 from olivepress.interfaces import registry
-from olivepress.interfaces.sources import exported, source_of
+from olivepress.interfaces.sources import checkpoint_of, exported, source_of
 from olivepress.search.inputs import SINGLE, checkpoint_beside
 from olivepress.search.options import Limits, SearchConfig
 from olivepress.search.study import Study
@@ -148,7 +148,7 @@ def _run_source(study: Study) -> dict[str, Any]:
     if study.subject.writer is None:
         raise UsageError("For a single graph, model_reference must be onnx-fp32.")
     start = time.perf_counter()
-    answers = study.subject.source_answers(source_of(str(study.config.model_dir)).fetch())
+    answers = study.subject.source_answers(checkpoint_of(source_of(str(study.config.model_dir))))
     same = sum(ours == theirs for ours, theirs in zip(study.fp32["answers"], answers, strict=True))
     study.fp32["seconds"] = time.perf_counter() - start
     study.set_source_texts(study.texts(answers))

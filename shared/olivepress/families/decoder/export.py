@@ -5,6 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,11 +21,13 @@ from olivepress.basics.progress import say
 from olivepress.basics.source import safetensors_files
 from olivepress.bundle import contents, genai_config, tokenizer
 from olivepress.checks import reference
+from olivepress.checks.fidelity import parity_check
+from olivepress.families.decoder import lengths
 from olivepress.families.decoder.assemble import decoder_config
 from olivepress.families.decoder.passes import Exporter
 from olivepress.graph import io
 from olivepress.runtime import providers
-from olivepress.tasks.text.logits import Expectations, export_checks, record_logits
+from olivepress.tasks.text.logits import LONG_PROMPT, Expectations, distance, export_checks, record_logits
 from olivepress.tasks.text.model import TextModel
 
 SHORT_POSITIONS = 16
@@ -56,13 +59,10 @@ def export_decoder(
     for exporter in exporters:
         say(f"Exporting with {exporter}")
         try:
-            if exporter == "genai_builder":
-                export_with_genai_builder(checkpoint, empty_folder(folder))
-            else:
-                context = getattr(settings, "max_position_embeddings", _CONTEXT_IF_UNLIMITED)
-                export_with_mobius(checkpoint, empty_folder(folder), context)
+            long_checks = _prove_lengths(exporter, settings)
+            _export_with(exporter, checkpoint, folder, settings)
             describe_tokens(checkpoint, folder, settings)
-            checks = prove_export(folder, expected)
+            checks = prove_export(folder, expected) + long_checks
         except Exception as error:  # Exporters signal what they cannot do with any kind of error.
             raise_if_disk_is_full(error, folder)
             logging.getLogger(__name__).warning("%s failed", exporter, exc_info=True)
@@ -71,6 +71,34 @@ def export_decoder(
         else:
             return exporter, checks
     raise OlivepressError(f"No exporter handles the {settings.model_type} architecture correctly:{''.join(failures)}")
+
+
+def _export_with(exporter: Exporter, checkpoint: Path, folder: Path, settings: Any) -> None:
+    if exporter == "genai_builder":
+        export_with_genai_builder(checkpoint, empty_folder(folder))
+    else:
+        context = getattr(settings, "max_position_embeddings", _CONTEXT_IF_UNLIMITED)
+        export_with_mobius(checkpoint, empty_folder(folder), context)
+    lengths.set_windows(folder / io.GRAPH_FILE, settings)
+
+
+def _prove_lengths(exporter: Exporter, settings: Any) -> list[Check]:
+    """On a miniature, for the lengths that the long prompt does not pass by far."""
+    turning_points = lengths.turning_points(settings)
+    if max(turning_points.values(), default=0) <= LONG_PROMPT // 2:
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "source")
+        export = Path(scratch, "export")
+        miniature, passage = lengths.save_miniature(settings, source)
+        _export_with(exporter, source, export, miniature)
+        tokenizer.save(reference.load_tokenizer(source), export)
+        model = TextModel(export, providers.load_on(export, CPU, None))
+        gap = distance(model, [passage], "Checking long positions")
+        check = parity_check(f"export parity past {' and '.join(turning_points)}, in miniature", gap, model.provider)
+        del model  # Windows deletes no file that is mapped.
+    require([check], "The export")
+    return [check]
 
 
 def prove_export(folder: Path, expected: Expectations) -> list[Check]:
@@ -86,7 +114,10 @@ def adopt_decoder(graph: Path, checkpoint: Path, folder: Path, device: Device) -
     model = io.load(graph)
     io.save(model, folder / io.GRAPH_FILE)
     settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    checks = []
     if graph.with_name(genai_config.FILE).exists():
+        checks = _prove_lengths("genai_builder", settings)
+        lengths.set_windows(folder / io.GRAPH_FILE, settings)
         config = genai_config.read(graph.parent)
     else:
         config = decoder_config(settings, "decoder")
@@ -102,8 +133,8 @@ def adopt_decoder(graph: Path, checkpoint: Path, folder: Path, device: Device) -
     genai_config.fit_decoder(config, model.graph, device, given_search["max_length"] if is_chosen else None)
     genai_config.write(folder, config)
     if not contents.is_float32(folder):
-        return []
-    return prove_export(folder, record_logits(checkpoint, window=SHORT_POSITIONS))
+        return checks
+    return prove_export(folder, record_logits(checkpoint, window=SHORT_POSITIONS)) + checks
 
 
 def describe_tokens(checkpoint: Path, folder: Path, settings: Any) -> None:
@@ -125,12 +156,29 @@ def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
         arguments = (str(checkpoint), str(checkpoint), str(folder), "fp32", "cpu", os.path.join(scratch, "cache"))
         # A window-sized cache is not available on WebGPU, and one export serves every device.
         options = builder.parse_extra_options(*arguments, ["hf_token=false", "windowed_kv_cache=false"])
-        _flatten_gemma3_rope(options["hf_details"]["hf_config"])
-        builder.create_model(*arguments, **options)
+        _spell_rope_for_builder(options["hf_details"]["hf_config"])
+        with _norms_in_float32():
+            builder.create_model(*arguments, **options)
 
 
-def _flatten_gemma3_rope(config: Any) -> None:
-    """The builder expects Gemma 3's RoPE settings as they were before transformers 5 nested them."""
+def _norms_in_float32() -> AbstractContextManager[Any]:
+    """The builder adds 1 to Gemma's norm weights in the checkpoint's own type, and bfloat16 rounds the sum."""
+    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    def load_widened(*arguments: Any, **options: Any) -> Any:
+        model = load(*arguments, **options)
+        for weight in model.parameters():
+            if weight.ndim == 1:
+                weight.data = weight.data.float()
+        return model
+
+    return mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", load_widened)
+
+
+def _spell_rope_for_builder(config: Any) -> None:
+    """It expects the settings of LongRoPE and Gemma 3 as they were before transformers 5."""
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        config.rope_parameters["type"] = "longrope"
     if config.model_type == "gemma3_text":
         nested = config.rope_parameters
         config.rope_local_base_freq = nested["sliding_attention"]["rope_theta"]

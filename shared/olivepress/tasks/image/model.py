@@ -45,9 +45,10 @@ class Preprocessing:
         if folder and (settings := read_json(folder / "config.json").get("pretrained_cfg")):
             return cls._of_timm(settings)
         dims = zip(list(shape or [None] * 4)[1:], (3, 224, 224), strict=False)
-        channels, *size = (dim if isinstance(dim, int) else usual for dim, usual in dims)
-        if len(shape or range(4)) != 4 or channels not in (1, 3):
+        sizes = [dim if isinstance(dim, int) else usual for dim, usual in dims]
+        if len(shape or range(4)) != 4 or sizes[0] not in (1, 3):
             raise OlivepressError(f"The model's input is {shape}. An image's is [batch, 1 or 3, height, width].")
+        channels, *size = sizes
         if channels == 1:
             return cls(size, size, mean=[0.0], std=[1.0])
         return cls(size, round(size[0] / 0.875) if size[0] == size[1] else size)

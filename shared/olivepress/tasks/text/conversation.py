@@ -1,6 +1,7 @@
 """A chat with a bundle, which keeps its cache from turn to turn."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,9 @@ import onnxruntime_genai as og
 from olivepress.basics.errors import UsageError
 from olivepress.basics.samples import Messages, require_prompt
 from olivepress.tasks.text.model import TextModel, shared_length
+
+# GenAI makes the keys anew when a reply passes this length, but not when a prompt jumps over it.
+_LONGROPE_SWITCH = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 
 
 class Conversation:
@@ -82,7 +86,8 @@ class Conversation:
 
     def _resume(self, ids: list[int], length: int) -> tuple[og.Generator, int]:
         """Keep as much of the cache as the new prompt shares. Returns how many tokens are already there."""
-        if self._generator is not None and self._model.is_chat and self._model.can_rewind and length < self._capacity:
+        can_rewind = self._model.is_chat and self._model.can_rewind and length < self._capacity
+        if self._generator is not None and can_rewind and not self._changes_rope(self._generator, ids):
             # Always step back over the last token: GenAI lists it in the sequence before it is in the cache.
             shared = shared_length(self._generator.get_sequence(0)[:-1], ids[:-1])
             # Models with recurrent state cannot rewind, and start afresh.
@@ -93,3 +98,8 @@ class Conversation:
         self._capacity = min(2 * length, self._model.context)
         self._generator = self._model.generator(self._capacity, **self._search)
         return self._generator, 0
+
+    def _changes_rope(self, generator: og.Generator, ids: list[int]) -> bool:
+        """Whether the cached keys and the new prompt lie on different sides of LongRoPE's switch."""
+        switch = _LONGROPE_SWITCH.get(self._model.config["model"]["type"], math.inf)
+        return (len(generator.get_sequence(0)) - 1 > switch) != (len(ids) > switch)

@@ -18,7 +18,7 @@ from olivepress.checks.fidelity import Distance, distance_of, parity_check
 from olivepress.tasks.text.model import TextModel
 from olivepress.tasks.text.samples import cut_samples, held_out
 
-_LONG_PROMPT = 1500
+LONG_PROMPT = 1500
 _LATE_POSITIONS = 32
 _WINDOW = 256
 _WINDOWS = 8
@@ -47,7 +47,7 @@ def record_logits(
 ) -> Expectations:
     tokenizer = reference.load_tokenizer(checkpoint)
     model = reference.load_exact(checkpoint, layers)
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", _LONG_PROMPT)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", LONG_PROMPT)
     if samples is None:
         samples = [sample if tokenizer.chat_template else _as_text(sample) for sample in held_out()]
     pieces = cut_samples(samples, 8 * _WINDOW)
@@ -60,7 +60,7 @@ def record_logits(
     def passage(ids: list[int], first: int) -> Passage:
         return Passage(ids, first, reference.logits_at(model, ids, range(first, len(ids))))
 
-    long = list(itertools.islice(itertools.cycle(itertools.chain(*texts)), min(_LONG_PROMPT, context - 2)))
+    long = list(itertools.islice(itertools.cycle(itertools.chain(*texts)), min(LONG_PROMPT, context - 2)))
     early = [passage(ids[: min(window, context - 2)], 0) for ids in texts]
     with torch.inference_mode():
         cache = model(torch.tensor([early[0].ids]), use_cache=True, logits_to_keep=1).get("cache")

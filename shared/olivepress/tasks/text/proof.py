@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import torch
 
@@ -60,7 +61,10 @@ def token_check(model: TextModel, tokenizer: Any) -> Check:
     texts = [*AWKWARD_TEXTS, *(f"{tokenizer.eos_token}{gap}next" for gap in ("", " ", "\n"))]
     cases = [(repr(text), model.encode(text), reference.encode(tokenizer, text)) for text in texts]
     for chat in CHATS if tokenizer.chat_template else ():
-        want = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        try:
+            want = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        except jinja2.TemplateError:
+            continue  # Some templates refuse a system turn.
         try:
             cases.append(("a rendered chat", model.encode_chat(chat), want))
         except OlivepressError as error:

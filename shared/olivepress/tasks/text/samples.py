@@ -24,6 +24,13 @@ CHATS: tuple[Messages, ...] = (
         {"role": "assistant", "content": "Done: 42."},
         {"role": "user", "content": " Again,\nplease."},
     ],
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a fruit."}],
+    [{"role": "system", "content": "Be brief. /no_think"}, {"role": "user", "content": "Name a fruit."}],
+    [
+        {"role": "user", "content": "Name a fruit."},
+        {"role": "assistant", "content": "<think>\nAny will do.\n</think>\n\nA pear."},
+        {"role": "user", "content": "Another."},
+    ],
 )
 QUESTIONS = (
     "What is the capital of France?",
