@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime_genai as og
@@ -9,11 +10,14 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import olivepress
+from mock_hub import REPO
+from olivepress.checks import reference
 from olivepress.families.decoder import lengths
 from olivepress.families.decoder.export import export_decoder
-from olivepress.interfaces.sources import checkpoint_of, source_of
+from olivepress.interfaces.sources import checkpoint_of, exported, source_of
 from tiny import SIZES, randomize, save_checkpoint
 
 LONGROPE = {
@@ -148,3 +152,40 @@ def test_an_adapter_that_does_not_fit_is_refused(change, message, adapter, tmp_p
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(olivepress.OlivepressError, match=message):
         checkpoint_of(source_of(str(path.parent)))
+
+
+def test_an_adapter_on_the_hub_is_merged(adapter, hub):
+    hub.files = {path.name: path.read_bytes() for path in adapter[0].glob("adapter_*")}
+    code = f"from olivepress.interfaces.sources import *; print(checkpoint_of(source_of('{REPO}')))"
+    result = hub.python("-c", code)
+    assert result.returncode == 0, result.stderr
+    from_folder = checkpoint_of(source_of(str(adapter[0]))) / "model.safetensors"
+    assert Path(result.stdout.strip(), "model.safetensors").read_bytes() == from_folder.read_bytes()
+
+
+def test_pickled_weights_are_exported_by_mobius(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint("gpt2"), tmp_path / "source", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(checkpoint("gpt2") / "model.safetensors"), source / "pytorch_model.bin")
+    export_decoder(source, tmp_path / "export", ["mobius"])
+    assert logits_gap(checkpoint("gpt2"), tmp_path / "export", 100) < 2e-3
+
+
+@pytest.mark.parametrize("has_published_names", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_language_model_is_taken_out_of_gemma3(has_published_names, tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "_FLOAT32_PARAMETERS", 0)  # As for a model of 4B.
+    rope = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    # The root of this width, as of 2,560, is no bfloat16 number.
+    source = save_checkpoint(tmp_path / "source", "gemma3_text", rope_parameters=rope, hidden_size=160)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=transformers.AutoConfig.from_pretrained(source),
+        vision_config=vision | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    whole = randomize(transformers.Gemma3ForConditionalGeneration(config)).bfloat16()
+    whole.save_pretrained(source, save_original_format=has_published_names)
+    export, _ = exported(source_of(str(source)))
+    assert logits_gap(source, export, 100) < 2e-3

@@ -189,6 +189,7 @@ def test_verify_finds_swapped_colours_and_skip_export_mends_them(vision_recipe, 
         config["processor"]["transforms"].insert(1, {"operation": {"name": "rgb", "type": "ConvertRGB"}})
     failed = [str(check) for check in olivepress.verify(bundle, random_ministral).checks if not check.passed]
     assert len(failed) == 2 and "red and blue are swapped" in failed[1]
+    (bundle / "processor_config.json").unlink()  # A build replaces no edited file.
     flags = (
         "--config-dir",
         "cpu_and_mobile",

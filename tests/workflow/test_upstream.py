@@ -115,7 +115,7 @@ def test_olives_mobius_pass_fails_on_a_folder(checkpoint, tmp_path):
 
 def test_the_builder_fails_on_gemma3(checkpoint, tmp_path, monkeypatch):
     export_with_genai_builder(checkpoint("gemma3_text"), tmp_path)
-    monkeypatch.setattr("olivepress.families.decoder.export._flatten_gemma3_rope", lambda config: None)
+    monkeypatch.setattr("olivepress.families.decoder.export._spell_rope_for_builder", lambda config: None)
     with pytest.raises(KeyError, match="rope_type"):
         export_with_genai_builder(checkpoint("gemma3_text"), tmp_path)
 

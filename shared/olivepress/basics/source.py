@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class Source:
     revision: str
     """The Hub commit, or a digest of the folder's contents."""
     folder: Path | None = None
-    base: Source | None = None
+    base: Source | None = field(default=None, kw_only=True)
     """Of an adapter that comes alone."""
 
     def config(self) -> dict[str, Any]:

@@ -60,6 +60,8 @@ def load_exact(checkpoint: Path, layers: int | None = None) -> Any:
         for module in list(model.modules()):
             for name, _ in list(module.named_parameters(recurse=False)):
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+            if hasattr(module, "scalar_embed_scale"):
+                module.embed_scale = torch.tensor(module.scalar_embed_scale, dtype=torch.float32)
     if getattr(model.config, "attn_logit_softcapping", None):
         # The default attention kernel of transformers ignores the cap.
         model.set_attn_implementation("eager")

@@ -73,7 +73,7 @@ def build(
         source = sources.source_of(plan.main.source, plan.main.revision)
         family = plan.family(source)
         inputs = planning.named_files(contents, family.task)
-        _refuse_overlap(bundle, [source.folder, source.base and source.base.folder, cache_root(), *inputs])
+        _refuse_overlap(bundle, [source.folder, source.base.folder if source.base else None, cache_root(), *inputs])
         inputs += [folder.path / DRIVER, *registry.code_files(folder.path)]
         limit = folder.recipe.max_kl_uncalibrated if plan.option("effort") == "quick" else folder.recipe.max_kl
         limit = limit if max_kl is None else max_kl

@@ -6,13 +6,14 @@ from typing import Any
 
 from olivepress.basics import cache
 from olivepress.basics.errors import UsageError
-from olivepress.basics.files import copy_plain, key_of, remembered_digest
+from olivepress.basics.files import copy_plain, key_of, remembered_digest, write_json
 from olivepress.basics.source import PREFIX, Source, find_source, safetensors_files
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.interfaces import registry
 
 # Not all of a checkpoint's text files: a training run may have left its data there.
 _SETTINGS = ("*config.json", "*token*.json", "chat_template.*", "merges.txt", "tekken.json", "vocab.*")
+_SENTENCEPIECE = ("*.model", "*.spm")
 
 
 def source_of(model: str | dict[str, Any], revision: str | None = None) -> Source:
@@ -47,13 +48,15 @@ def _merged(source: Source, base: Path, adapter: Path) -> Path:
 
 
 def _settings(checkpoint: Path) -> list[Path]:
-    found = {path for pattern in _SETTINGS for path in checkpoint.glob(pattern) if path.is_file()}
+    found = {path for pattern in _SETTINGS + _SENTENCEPIECE for path in checkpoint.glob(pattern) if path.is_file()}
     return sorted(found - {checkpoint / "adapter_config.json"})
 
 
 def converted(checkpoint: Path, write: Callable[[list[Path], Path], None]) -> Path:
     """A copy in the cache. `write` gets the weight files, and a folder that already holds the settings."""
     shards = safetensors_files(checkpoint)
+    if not shards:
+        raise UsageError("This checkpoint must be converted, which needs its weights as safetensors.")
     settings = _settings(checkpoint)
 
     def convert(folder: Path) -> None:
@@ -62,6 +65,19 @@ def converted(checkpoint: Path, write: Callable[[list[Path], Path], None]) -> Pa
         write(shards, folder)
 
     return cache.made_once("checkpoint", key_of(list(map(remembered_digest, shards + settings))), convert)
+
+
+def write_renamed(shards: list[Path], folder: Path, new_name: Callable[[str], str | None]) -> None:
+    """A shard at a time. A weight with no new name is left out."""
+    from safetensors.torch import load_file, save_file
+
+    weight_map: dict[str, str] = {}
+    for index, shard in enumerate(shards):
+        file = f"model-{index:05}.safetensors"
+        weights = {renamed: weight for name, weight in load_file(shard).items() if (renamed := new_name(name))}
+        save_file(weights, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(weights, file)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
 def cache_key(source: Source) -> str:

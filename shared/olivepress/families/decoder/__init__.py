@@ -18,6 +18,7 @@ class Decoder(Family):
     source_class = "AutoModelForCausalLM"
 
     require = lazy("export:require_decoder")
+    readable = lazy("text_only:language_model_of")
     adopt = lazy("export:adopt_decoder")
 
     def recipe_for(self, config: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ from unittest import mock
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from olivepress.basics.cache import scratch_folder
 from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError, first_line
@@ -22,7 +23,7 @@ from olivepress.basics.source import safetensors_files
 from olivepress.bundle import contents, genai_config, tokenizer
 from olivepress.checks import reference
 from olivepress.checks.fidelity import parity_check
-from olivepress.families.decoder import lengths
+from olivepress.families.decoder import lengths, text_only
 from olivepress.families.decoder.assemble import decoder_config
 from olivepress.families.decoder.passes import Exporter
 from olivepress.graph import io
@@ -42,7 +43,9 @@ def require_decoder(checkpoint: Path) -> None:
     name = f"{classes[0]} (model type {kind!r})" if classes else f"The model type {kind!r}"
     if config.get("auto_map") and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise OlivepressError(f"{name} needs the checkpoint's own code, which olivepress does not run.")
-    is_causal = all(class_name.endswith(("ForCausalLM", "LMHeadModel")) for class_name in classes)
+    is_causal = kind == text_only.MODEL_TYPE or all(
+        class_name.endswith(("ForCausalLM", "LMHeadModel")) for class_name in classes
+    )
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder") or not is_causal:
         raise OlivepressError(f"{name} is not supported: this recipe builds decoder-only language models.")
     if config.get("quantization_config"):
@@ -157,8 +160,20 @@ def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
         # A window-sized cache is not available on WebGPU, and one export serves every device.
         options = builder.parse_extra_options(*arguments, ["hf_token=false", "windowed_kv_cache=false"])
         _spell_rope_for_builder(options["hf_details"]["hf_config"])
-        with _norms_in_float32():
+        with _norms_in_float32(), _local_rope_unscaled(builder.Gemma3Model):
             builder.create_model(*arguments, **options)
+
+
+def _local_rope_unscaled(gemma3: Any) -> AbstractContextManager[Any]:
+    """Gemma 3 of 4B and up scales RoPE in its global layers alone. The builder scales its second, local table too."""
+    make_table = gemma3.make_rotary_embedding_caches_from_scratch
+
+    def make_and_reset(self: Any) -> Any:
+        table = make_table(self)
+        self.rope_attrs["rescale_factors"] = 1
+        return table
+
+    return mock.patch.object(gemma3, "make_rotary_embedding_caches_from_scratch", make_and_reset)
 
 
 def _norms_in_float32() -> AbstractContextManager[Any]:
@@ -190,11 +205,14 @@ def export_with_mobius(checkpoint: Path, folder: Path, context_length: int) -> N
     import mobius
     from mobius.integrations.ort_genai import write_ort_genai_config
 
-    # mobius refuses symbolic links, which is what the Hub's cache is made of.
-    weights = list(map(str, safetensors_files(checkpoint)))
-    with mock.patch("mobius._weight_loading._local_weight_paths", return_value=weights):
-        package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu")
-    package.save(str(folder), progress_bar=False)
+    with scratch_folder() as scratch:
+        if not safetensors_files(checkpoint):
+            reference.load_model(checkpoint, "auto").save_pretrained(scratch)
+        # mobius refuses symbolic links, which is what the Hub's cache is made of.
+        weights = list(map(str, safetensors_files(checkpoint) or safetensors_files(scratch)))
+        with mock.patch("mobius._weight_loading._local_weight_paths", return_value=weights):
+            package = mobius.build(str(checkpoint), dtype="f32", execution_provider="cpu")
+        package.save(str(folder), progress_bar=False)
     write_ort_genai_config(package, str(folder), local_config_dir=str(checkpoint))
     config = genai_config.read(folder)
     # mobius names model types that GenAI lacks or runs differently, and claims 4096 positions for shorter models.

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics.files import read_json, write_json
+from olivepress.interfaces.sources import write_renamed
 
 _RENAMED = {
     "thinker.audio_tower.proj": "model.multi_modal_projector.linear_",
@@ -42,13 +43,5 @@ def _new_name(name: str) -> str:
 
 
 def write(shards: list[Path], folder: Path) -> None:
-    from safetensors.torch import load_file, save_file
-
     write_json(folder / "config.json", flat_config(read_json(folder / "config.json")))
-    weight_map: dict[str, str] = {}
-    for index, shard in enumerate(shards):
-        file = f"model-{index:05}.safetensors"
-        weights = {_new_name(name): weight for name, weight in load_file(shard).items()}
-        save_file(weights, folder / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(weights, file)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+    write_renamed(shards, folder, _new_name)

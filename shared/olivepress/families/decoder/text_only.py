@@ -1,0 +1,35 @@
+"""The language model inside Gemma 3 of 4B and up, which is saved together with its vision tower."""
+
+from pathlib import Path
+
+from olivepress.basics.files import read_json
+from olivepress.basics.progress import say
+from olivepress.interfaces.sources import converted, write_renamed
+
+MODEL_TYPE = "gemma3"
+# transformers has saved the language model under both names.
+_PREFIXES = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
+
+
+def language_model_of(checkpoint: Path) -> Path:
+    if read_json(checkpoint / "config.json").get("model_type") != MODEL_TYPE:
+        return checkpoint
+    say("Taking the language model alone: the bundle is for text only")
+    return converted(checkpoint, _write)
+
+
+def _write(shards: list[Path], folder: Path) -> None:
+    import transformers
+
+    whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    text = whole.text_config
+    text.architectures = ["Gemma3ForCausalLM"]
+    text.dtype = whole.dtype
+    text.tie_word_embeddings = whole.tie_word_embeddings
+    text.eos_token_id = getattr(whole, "eos_token_id", None) or text.eos_token_id
+    text.save_pretrained(folder)
+    write_renamed(shards, folder, _new_name)
+
+
+def _new_name(name: str) -> str | None:
+    return next((new + name.removeprefix(old) for old, new in _PREFIXES.items() if name.startswith(old)), None)
