@@ -123,6 +123,8 @@ def adapter(checkpoint, tmp_path_factory):
 def test_an_adapter_is_merged(has_base, adapter, checkpoint, tmp_path):
     folder, tuned = adapter
     given = shutil.copytree(folder, tmp_path / "given")
+    settings = given / "adapter_config.json"
+    settings.write_text(settings.read_text(), "utf-8-sig", newline="\r\n")
     if has_base:
         shutil.copytree(checkpoint(), given, dirs_exist_ok=True)
     merged = transformers.AutoModelForCausalLM.from_pretrained(checkpoint_of(source_of(str(given))))

@@ -28,8 +28,9 @@ def merge(base: Path, adapter: Path, folder: Path) -> None:
         with warnings.catch_warnings():
             # peft only warns of an adapter that was saved for other layers, and then changes nothing.
             warnings.filterwarnings("error", message=".*missing adapter keys")
-            merged = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
-    except (AttributeError, RuntimeError, UserWarning, ValueError) as error:
+            settings = peft.PeftConfig.from_peft_type(**read_json(adapter / "adapter_config.json"))
+            merged = peft.PeftModel.from_pretrained(model, adapter, config=settings).merge_and_unload()
+    except (AttributeError, KeyError, TypeError, RuntimeError, UserWarning, ValueError) as error:
         raise OlivepressError(f"The adapter does not merge into its base: {first_line(error)[:300]}") from error
     if (base / "generation_config.json").is_file():
         merged.generation_config = transformers.GenerationConfig.from_pretrained(base)
