@@ -100,7 +100,7 @@ def test_only_the_weights_that_are_loaded_are_downloaded(is_sharded, hub):
     assert {path.split("/")[-1] for path in hub.requests} & {*used, *unused} == set(used)
 
 
-@pytest.mark.parametrize("size", ["8k", "900k"])
+@pytest.mark.parametrize("size", ["8k", pytest.param("900k", marks=pytest.mark.slow)])
 def test_a_full_cache_is_named(size, checkpoint, empty_cache, tmp_path):
     empty_cache.mkdir()
     build = ("-m", "olivepress", "build", "llm", "--model", checkpoint(), "--effort", "quick")

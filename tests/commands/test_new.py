@@ -20,6 +20,7 @@ def make(*words, cwd):
     return subprocess.run(["make", "-f", ROOT / "Makefile", *words], cwd=cwd, capture_output=True, text=True, env=plain)
 
 
+@pytest.mark.slow
 def test_make_new_builds_and_publishes_with_awkward_paths(checkpoint, tmp_path):
     (home := tmp_path / "my wörk").mkdir()
     model = shutil.copytree(checkpoint(), home / "it's a $mödel")
@@ -61,6 +62,7 @@ def test_a_mistake_is_reported_before_any_download(tmp_path, monkeypatch):
         olivepress.build(tmp_path / "mine", output=tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_build_all_carries_on_and_ends_with_a_table(recipe, checkpoint, tmp_path):
     with editing(shutil.copytree(recipe, tmp_path / "good") / "cpu_and_mobile/text.json") as config:
         config["input_model"]["model_path"] = str(checkpoint())

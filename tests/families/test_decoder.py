@@ -134,6 +134,7 @@ def test_an_adapter_is_merged(has_base, adapter, checkpoint, tmp_path):
     torch.testing.assert_close(merged(ids).logits, tuned(ids).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_adapter_builds_a_bundle_that_is_not_its_bases(adapter, recipe, checkpoint, tmp_path):
     built = olivepress.build(recipe, model=adapter[0], output=tmp_path / "bundle")
     assert built.manifest.source["base_model"] == checkpoint().name
@@ -156,6 +157,7 @@ def test_an_adapter_that_does_not_fit_is_refused(change, message, adapter, tmp_p
         checkpoint_of(source_of(str(path.parent)))
 
 
+@pytest.mark.slow
 def test_an_adapter_on_the_hub_is_merged(adapter, hub):
     hub.files = {path.name: path.read_bytes() for path in adapter[0].glob("adapter_*")}
     code = f"from olivepress.interfaces.sources import *; print(checkpoint_of(source_of('{REPO}')))"

@@ -53,6 +53,7 @@ def test_it_finds_exactly_the_planted_nodes(planted):
     assert all(name in config.with_name("search.results.report.html").read_text() for name in NAMES)
 
 
+@pytest.mark.slow
 def test_a_killed_search_resumes_to_the_same_answer_on_more_workers(planted, tmp_path):
     config = save_chain(tmp_path, 200, PLANTED, quant_test_dir="trials")
     (tmp_path / "trials").mkdir()
@@ -68,6 +69,7 @@ def test_a_killed_search_resumes_to_the_same_answer_on_more_workers(planted, tmp
     assert {path.name for path in snapshot(tmp_path / "trials")} == {"mine.txt", "state.json"}
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker_gives_the_same_answer(planted, tmp_path):
     from distributed import Client, LocalCluster
 
