@@ -97,7 +97,7 @@ def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
 
 
 @dataclass
-class _Stored:
+class Stored:
     format: Format
     rows: int
     codes: ir.Value
@@ -133,7 +133,7 @@ def replace_with_blocks(
     assert first is not None
     runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.format)]
     dtype = edit.tensor_of(operand(product, 1) if product else operand(first, 0)).dtype
-    stored = [_store(Builder(first), f"{name}.{index}", run, dtype) for index, run in enumerate(runs)]
+    stored = [store(Builder(first), f"{name}.{index}", run, dtype) for index, run in enumerate(runs)]
     if lookup is not None:
         edit.replace(lookup, _look_up(Builder(lookup), operand(lookup, 1), stored, columns))
     if product is None:
@@ -148,28 +148,35 @@ def replace_with_blocks(
         edit.replace(product, _multiply(Builder(product), operand(product, 0), stored, columns))
 
 
-def _store(build: Builder, name: str, run: list[Blocks], dtype: ir.DataType) -> _Stored:
+def store(
+    build: Builder, name: str, run: Sequence[Blocks], dtype: ir.DataType, layout: tuple[int, ...] | None = None
+) -> Stored:
+    """`layout` is another shape for the codes, the scales and the zero points than that of MatMulNBits."""
     fmt = run[0].format
     if fmt.is_per_channel:
         signed = np.concatenate([part.codes[:, 0].view(np.int8) - part.zeros.view(np.int8) for part in run])
         halves = build.constant(np.concatenate([part.scales[:, 0] for part in run]), f"{name}.scales")
         scales = build.op("Cast", halves, to=ir.DataType.FLOAT)
-        return _Stored(fmt, len(signed), build.constant(signed.T, f"{name}.codes"), scales, None, dtype)
+        return Stored(fmt, len(signed), build.constant(signed.T, f"{name}.codes"), scales, None, dtype)
+
+    def constant(data: np.ndarray, suffix: str) -> ir.Value:
+        return build.constant(data.reshape(layout or data.shape), f"{name}.{suffix}")
+
     packed = np.concatenate([pack(part.codes, fmt.bits) for part in run])
-    halves = build.constant(np.concatenate([part.scales for part in run]), f"{name}.scales")
-    codes = build.constant(packed, f"{name}.codes")
+    halves = constant(np.concatenate([part.scales for part in run]), "scales")
+    codes = constant(packed, "codes")
     # The runtime folds this Cast while loading, so half-size scales cost nothing afterwards.
     scales = halves if dtype == halves.dtype else build.op("Cast", halves, to=dtype)
     packed_zeros = pack(np.concatenate([part.zeros for part in run]), fmt.bits)
-    zeros = None if fmt.symmetric else build.constant(packed_zeros, f"{name}.zeros")
-    return _Stored(fmt, len(packed), codes, scales, zeros, dtype)
+    zeros = None if fmt.symmetric else constant(packed_zeros, "zeros")
+    return Stored(fmt, len(packed), codes, scales, zeros, dtype)
 
 
-def _multiply_per_channel(build: Builder, x: ir.Value, part: _Stored, bias: ir.Value | None = None) -> ir.Value:
+def _multiply_per_channel(build: Builder, x: ir.Value, part: Stored, bias: ir.Value | None = None) -> ir.Value:
     return build.op("DynamicQuantizeMatMul", x, part.codes, part.scales, None, bias, domain=MICROSOFT)
 
 
-def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
+def _multiply(build: Builder, x: ir.Value, stored: list[Stored], columns: int) -> ir.Value:
     input_by_group = {0: x}
     outputs = []
     for part in stored:
@@ -185,7 +192,7 @@ def _multiply(build: Builder, x: ir.Value, stored: list[_Stored], columns: int) 
     return outputs[0] if len(outputs) == 1 else build.op("Concat", *outputs, axis=-1)
 
 
-def _look_up(build: Builder, ids: ir.Value, stored: list[_Stored], columns: int) -> ir.Value:
+def _look_up(build: Builder, ids: ir.Value, stored: list[Stored], columns: int) -> ir.Value:
     """Look in every part, and keep the answer of the one that holds the id."""
     answers: list[ir.Value] = []
     start = 0

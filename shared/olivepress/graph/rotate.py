@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from olivepress.graph import edit
+from olivepress.graph import edit, experts
 from olivepress.graph.attention import value_projection
 from olivepress.graph.edit import Builder, operand
 from olivepress.graph.embeddings import IMAGE_ENTRY, token_lookups
@@ -32,6 +32,8 @@ _SUM_OUTPUT = 3
 class _Stream:
     written: dict[ir.Value, None] = field(default_factory=dict)
     """Weights, tables and biases whose last axis is the stream's."""
+    mixtures: dict[ir.Node, None] = field(default_factory=dict)
+    """Those that write to it."""
     norms: dict[ir.Node, None] = field(default_factory=dict)
     images: ir.Value | None = None
 
@@ -53,6 +55,8 @@ def rotate_residual_stream(
     writing = rotation - np.float32(1 / width) if centre else rotation
     for weight in stream.written:
         edit.transform(weight, lambda data: data @ writing)
+    for mixture in stream.mixtures:
+        edit.transform(operand(mixture, experts.DOWN), lambda data: writing.T @ data)
     if stream.images:
         for user, index in list(stream.images.uses()):
             build = Builder(user)
@@ -123,6 +127,9 @@ def _find_stream(start: ir.Value) -> _Stream | None:
             if not (weight.is_initializer() and edit.sole_consumer(weight)):
                 return None
             stream.written[weight] = None
+        elif experts.is_mixture(producer):
+            stream.mixtures[producer] = None
+            stream.written |= dict.fromkeys(filter(None, [edit.optional_operand(producer, experts.DOWN_BIAS)]))
         elif producer.op_type in _NORMS and value.index() != _SUM_OUTPUT:
             return None
         else:
@@ -137,7 +144,10 @@ def _find_stream(start: ir.Value) -> _Stream | None:
             seen.update(neighbours)
     widths = {edit.shape_of(weight)[-1:] for weight in stream.written}
     readers = [reader for norm in stream.norms for reader in norm.outputs[0].consumers()]
-    only_linear = all(edit.is_linear(reader) and edit.sole_consumer(operand(reader, 1)) for reader in readers)
+    # LayerNorm's shift would have to go into each expert's bias.
+    has_shift = any(_NORMS[norm.op_type][1] for norm in stream.norms)
+    products = [reader for reader in readers if has_shift or not experts.is_mixture(reader)]
+    only_linear = all(edit.is_linear(reader) and edit.sole_consumer(operand(reader, 1)) for reader in products)
     exposed = any(norm.outputs[0].is_graph_output() for norm in stream.norms)
     return stream if stream.norms and len(widths) == 1 and only_linear and not exposed else None
 
@@ -169,6 +179,9 @@ def _fold_norm(norm: ir.Node, rotation: np.ndarray) -> None:
         shift = edit.read(operand(norm, shift_index))
         norm.replace_input_with(shift_index, _filled(norm, 0, len(gain)))
     for reader in norm.outputs[0].consumers():
+        if experts.is_mixture(reader):
+            edit.transform(operand(reader, experts.UP), lambda data: data @ (gain[:, None] * rotation))
+            continue
         weight = operand(reader, 1)
         if shift is not None:
             _add_bias(reader, shift @ edit.read(weight))

@@ -1,6 +1,7 @@
 """Choose a format for each part of each matrix, by measured loss per byte."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from olivepress.graph import edit, experts
 from olivepress.graph.embeddings import IMAGE_ENTRY, PROJECT, RESTORE
 from olivepress.graph.nbits import HELPER_SHIFTS, PER_CHANNEL_BITS, Format
 from olivepress.quantize.grid import round_to_nearest
@@ -38,6 +40,11 @@ def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
     blocks = sorted(options.block_sizes)
     if options.effort == "quick":
         blocks = [block for block in blocks if block <= _UNCALIBRATED_BLOCK] or blocks
+    if matrix.mixture:
+        # QMoE has neither padding nor helper codes, and one format for both its weights.
+        sides = [edit.shape_of(edit.operand(matrix.mixture, index))[-1] for index in (experts.UP, experts.DOWN)]
+        dividing = [block for block in blocks if math.gcd(*sides) % block == 0]
+        return [Format(bits, block, 0, options.symmetric) for bits in options.bits for block in dividing]
     groups = [group for group in HELPER_SHIFTS if options.helper_codes and columns % group == 0]
     formats = [Format(bits, block, 0, options.symmetric) for bits in (4, 8) for block in blocks]
     for block in [block for block in blocks if block <= max(columns, blocks[0])][-2:]:
@@ -95,7 +102,8 @@ def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
     formats = formats_for(matrix, options)
     parts = len(matrix.parts)
     pairs = itertools.product(range(len(formats)), repeat=2)
-    plans = np.array(sorted({(head,) * cut + (tail,) * (parts - cut) for head, tail in pairs for cut in range(parts)}))
+    cuts = range(1 if matrix.mixture else parts)
+    plans = np.array(sorted({(head,) * cut + (tail,) * (parts - cut) for head, tail in pairs for cut in cuts}))
     rows = np.array(list(map(len, matrix.parts)))
     layouts = [(fmt.row_bytes(matrix.columns), fmt.blocks(matrix.columns), fmt.group) for fmt in formats]
     row_bytes, blocks, groups = np.array(layouts).T
@@ -104,6 +112,10 @@ def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
     helpers = (groups[first] > 0).astype(int) + ((groups[last] > 0) & (groups[last] != groups[first]))
     uses = 2 if matrix.product and matrix.lookup else 1
     size = row_bytes[plans] @ rows + uses * (_NODE_BYTES * (1 + split) + _HELPER_BYTES * (helpers + split))
+    if matrix.mixture:
+        # A token reads few experts, so their bytes weigh more than their time.
+        used_share = edit.attributes(matrix.mixture)["k"] / parts
+        return Menu(formats, plans, size, _BLOCK_TIME * blocks[plans] @ rows * used_share)
     if not matrix.product:
         return Menu(formats, plans, size, np.zeros_like(size))
     time = _BLOCK_TIME * blocks[plans] @ rows + _NODE_TIME * (3 * split + 2 * helpers)
@@ -111,6 +123,15 @@ def menu_for(matrix: Matrix, options: QuantizeOptions) -> Menu:
         block_work = [fmt.block * (_PER_CHANNEL_TIME if fmt.is_per_channel else _BLOCKWISE_TIME) for fmt in formats]
         time = time + (blocks * block_work)[plans] @ rows
     return Menu(formats, plans, size, time)
+
+
+def tie_experts(matrices: Sequence[Matrix], menus: list[Menu], losses: list[np.ndarray]) -> None:
+    """The first weight of a mixture is chosen for both, so it takes over the figures of the second."""
+    for second in (index for index, matrix in enumerate(matrices) if matrix.is_second_of_mixture):
+        up, down = menus[second - 1 : second + 1]
+        up.size, down.size = up.size + down.size, 0 * down.size
+        up.time, down.time = up.time + down.time, 0 * down.time
+        losses[second - 1 : second + 1] = losses[second - 1] + losses[second], 0 * losses[second]
 
 
 def total(by_plan: Sequence[np.ndarray], chosen: Sequence[int | np.intp]) -> float:

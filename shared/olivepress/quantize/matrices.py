@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from olivepress.graph import edit
+from olivepress.graph import edit, experts
 from olivepress.graph.attention import output_sections
 from olivepress.graph.edit import operand
 from olivepress.graph.embeddings import tied_table, token_lookups
@@ -30,6 +30,8 @@ class Matrix:
     is_vocabulary: bool
     is_in_encoder: bool = False
     """Then it multiplies many positions at once, and arithmetic sets its speed, not memory."""
+    mixture: ir.Node | None = None
+    """The node that has it as the weights of its experts. Each part is then one expert."""
 
     @property
     def name(self) -> str:
@@ -37,15 +39,19 @@ class Matrix:
 
     @property
     def columns(self) -> int:
-        return edit.shape_of(self.weight)[0 if self.product else 1]
+        return edit.shape_of(self.weight)[0 if self.product else -1]
 
     @property
     def rows(self) -> int:
         return self.parts[-1].stop
 
+    @property
+    def is_second_of_mixture(self) -> bool:
+        return self.mixture is not None and self.weight is self.mixture.inputs[experts.DOWN]
+
     def read(self, device: torch.device) -> Tensor:
         data = torch.from_numpy(edit.read(self.weight)).to(device, torch.float32)
-        return data.T if self.product else data
+        return data.T if self.product else data.flatten(0, -2)
 
     def read_parts(self, device: torch.device) -> tuple[Tensor, ...]:
         return self.read(device).split(list(map(len, self.parts)))
@@ -67,9 +73,15 @@ def find_matrices(graph: ir.Graph, split_vocabulary: bool = True) -> list[Matrix
             matrices.append(Matrix(table, None, lookup, vocabulary_parts(edit.shape_of(table)[0]), True))
     vocabulary = graph.outputs[0].shape[-1] if ends_in_logits(graph) and graph.outputs[0].shape else None
     # Calibration can say nothing about a product that the logits do not depend on.
-    measured = {node for node in _needed_nodes(graph) if edit.is_linear(node)}
+    needed = _needed_nodes(graph)
+    # A router is small, and an error in it sends tokens to other experts.
+    measured = set(filter(edit.is_linear, needed)) - experts.routers(graph)
     products = [node for node in graph if node in measured and min(edit.shape_of(operand(node, 1))) >= _SMALLEST_SIDE]
-    for node in products:
+    for node in graph:
+        if node in needed and experts.is_mixture(node):
+            matrices += [_expert_matrix(node, index) for index in (experts.UP, experts.DOWN)]
+        if node not in products:
+            continue
         weight = operand(node, 1)
         rows = edit.shape_of(weight)[1]
         if tied is not None and node is tied.head:
@@ -79,6 +91,12 @@ def find_matrices(graph: ir.Graph, split_vocabulary: bool = True) -> list[Matrix
             parts = vocabulary_parts(rows) if is_head else _runs(list(itertools.accumulate(output_sections(node))))
             matrices.append(Matrix(weight, node, None, parts, is_head, node.outputs[0] not in decoded))
     return matrices
+
+
+def _expert_matrix(mixture: ir.Node, index: int) -> Matrix:
+    weight = operand(mixture, index)
+    count, rows, _ = edit.shape_of(weight)
+    return Matrix(weight, None, None, _runs([rows * (expert + 1) for expert in range(count)]), False, mixture=mixture)
 
 
 def ends_in_logits(graph: ir.Graph) -> bool:

@@ -11,7 +11,11 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 from torch.nn import functional
 
+from olivepress.graph.experts import is_mixture
+
 Optional = Tensor | None
+Routed = Tensor | Callable[[Tensor, list[int]], Tensor]
+"""The experts' weights, or what multiplies by them."""
 
 
 def widened(x: Tensor) -> Tensor:
@@ -20,7 +24,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def unsupported_operators(graph: ir.Graph) -> list[str]:
-    return sorted({node.op_type for node in graph.all_nodes()} - {*OPERATORS, "Constant", "If"})
+    return sorted({node.op_type for node in graph.all_nodes() if not is_mixture(node)} - {*OPERATORS, "Constant", "If"})
 
 
 def _rms_norm(x: Tensor, gain: Tensor, *, epsilon: float = 1e-5, **_: Any) -> Tensor:
@@ -64,12 +68,15 @@ def _rotary_embedding(x: Tensor, *tables: Tensor, interleaved: int = 0, num_head
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Optional, causal: bool, window: int, scale: float | None, softcap: float
+    q: Tensor, k: Tensor, v: Tensor, mask: Optional, causal: bool, attrs: dict[str, Any], sinks: Optional = None
 ) -> Tensor:
+    """`sinks` has a score for each head, which takes a share of the attention and gives nothing."""
+    window = attrs.get("local_window_size", -1)
+    softcap = attrs.get("softcap", 0)
     q, k, v = q.float(), k.float(), v.float()
     length = q.shape[2]
-    scale = scale or q.shape[-1] ** -0.5
-    if mask is None and not softcap and not 0 < window < length:
+    scale = attrs.get("scale") or q.shape[-1] ** -0.5
+    if mask is None and sinks is None and not softcap and not 0 < window < length:
         # PyTorch's lean kernel needs values as wide as the keys.
         wide = functional.pad(v, (0, k.shape[-1] - v.shape[-1])) if k.shape[-1] > v.shape[-1] else v
         mixed = functional.scaled_dot_product_attention(q, k, wide, is_causal=causal, scale=scale, enable_gqa=True)
@@ -82,6 +89,8 @@ def _attend(
     if causal:
         visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril()
         scores = scores.masked_fill(~(visible.triu(1 - window) if window > 0 else visible), -math.inf)
+    if sinks is not None:
+        return (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks[:, None, None])).exp() @ v
     return scores.softmax(-1) @ v
 
 
@@ -93,19 +102,18 @@ def _group_query_attention(
         q, k, v = _heads(q, num_heads + 2 * kv_num_heads).split([num_heads, kv_num_heads, kv_num_heads], 1)
     else:
         q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
-    cos, sin, _, bias = (*rest, *[None] * 4)[4:8]
+    cos, sin, _, bias, sinks = (*rest, *[None] * 5)[4:9]
     if attrs.get("do_rotary") and cos is not None and sin is not None:
         length = q.shape[2]
         q, k = (_rotate(x, cos[:length], sin[:length], attrs.get("rotary_interleaved", 0)) for x in (q, k))
-    window = attrs.get("local_window_size", -1)
-    return _attend(q, k, v, bias, True, window, attrs.get("scale"), attrs.get("softcap", 0)).transpose(1, 2).flatten(2)
+    return _attend(q, k, v, bias, True, attrs, sinks).transpose(1, 2).flatten(2)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Optional = None, *_: Optional, **attrs: Any) -> Tensor:
     flat = q.ndim == 3
     if flat:
         q, k, v = _heads(q, attrs["q_num_heads"]), _heads(k, attrs["kv_num_heads"]), _heads(v, attrs["kv_num_heads"])
-    mixed = _attend(q, k, v, mask, bool(attrs.get("is_causal")), -1, attrs.get("scale"), attrs.get("softcap", 0))
+    mixed = _attend(q, k, v, mask, bool(attrs.get("is_causal")), attrs)
     return mixed.transpose(1, 2).flatten(2) if flat else mixed
 
 
@@ -115,6 +123,31 @@ def _multi_head_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Optional, num_
     assert bias is None
     attrs |= {"q_num_heads": num_heads, "kv_num_heads": num_heads, "is_causal": attrs.get("unidirectional")}
     return _attention(q, k, v, scores, **attrs)
+
+
+def mix_experts(
+    x: Tensor, scores: Tensor, up: Routed, up_bias: Optional, down: Routed, down_bias: Optional = None, **attrs: Any
+) -> Tensor:
+    shares, chosen = scores.float().softmax(-1).topk(attrs["k"])
+    if attrs.get("normalize_routing_weights"):
+        shares = shares / shares.sum(-1, keepdim=True)
+    expert, order = chosen.flatten().sort(stable=True)
+    counts = expert.bincount(minlength=scores.shape[-1]).tolist()
+
+    def project(tokens: Tensor, weights: Routed, bias: Optional) -> Tensor:
+        if isinstance(weights, Tensor):
+            product = torch.cat([part @ weight.T for part, weight in zip(tokens.split(counts), weights, strict=True)])
+        else:
+            product = weights(tokens, counts).float()
+        return product if bias is None else product + bias.index_select(0, expert)
+
+    wide = project(x.flatten(0, -2).index_select(0, order // attrs["k"]), up, up_bias)
+    limit = attrs.get("swiglu_limit", math.inf)
+    gate = wide[:, ::2].clamp(max=limit)
+    value = wide[:, 1::2].clamp(-limit, limit) + attrs.get("activation_beta", 0)
+    answers = project(gate * torch.sigmoid(attrs.get("activation_alpha", 1) * gate) * value, down, down_bias)
+    by_token = answers.index_select(0, order.argsort()).unflatten(0, shares.shape)
+    return (by_token * shares[..., None]).sum(1).view(x.shape)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Optional = None, **attrs: Any) -> Tensor:

@@ -17,6 +17,7 @@ from olivepress.basics.errors import OlivepressError, UsageError, nearest
 from olivepress.basics.files import key_of
 from olivepress.basics.progress import say, track
 from olivepress.graph import edit
+from olivepress.graph.experts import replace_experts
 from olivepress.graph.float16 import store_as_float16
 from olivepress.graph.nbits import Blocks, Format, replace_with_blocks
 from olivepress.interfaces.task import Calibration
@@ -100,7 +101,9 @@ def _quantize_matrices(
         menu.losses(_part_losses(matrix, index, menu, measured, step_cache.device))
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
     ]
+    allocation.tie_experts(matrices, menus, losses)
     chosen = _choose(menus, losses, fixed, options)
+    chosen = [chosen[index - matrix.is_second_of_mixture] for index, matrix in enumerate(matrices)]
     formats = [[menu.formats[index] for index in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
     rounded = {
         matrix: _round(matrix, index, formats[index], measured, step_cache.device)
@@ -113,8 +116,11 @@ def _quantize_matrices(
     if measured is not None:
         notes["predicted_kl"] = float(allocation.total(losses, chosen))
         notes["curve"] = _curve(menus, losses, fixed)
-    for matrix in matrices:
-        replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
+    for index, matrix in enumerate(matrices):
+        if matrix.mixture is None:
+            replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
+        elif matrix.is_second_of_mixture:
+            replace_experts(matrix.mixture, rounded.pop(matrices[index - 1]), rounded.pop(matrix))
     return notes
 
 
@@ -123,7 +129,9 @@ def _selected(matrices: list[Matrix], options: QuantizeOptions) -> list[Matrix]:
     for pattern in options.exclude:
         if not any(pattern in name for name in names):
             raise UsageError(f"exclude: no weight has {pattern!r} in its name. {nearest(pattern, names)}"[:400])
-    wanted = [matrix for matrix in matrices if not any(pattern in matrix.name for pattern in options.exclude)]
+    excluded = [matrix for matrix in matrices if any(pattern in matrix.name for pattern in options.exclude)]
+    spared = {matrix.mixture or matrix for matrix in excluded}
+    wanted = [matrix for matrix in matrices if (matrix.mixture or matrix) not in spared]
     selected = [matrix for matrix in wanted if allocation.formats_for(matrix, options)]
     if not selected:
         raise OlivepressError("The graph has no weights left to quantize.")

@@ -3,17 +3,18 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from olivepress.graph import edit
+from olivepress.graph import edit, experts
 from olivepress.graph.edit import is_constant
 from olivepress.graph.feeds import FIRST_SCORED, prompt_feeds
 from olivepress.quantize.matrices import Matrix
-from olivepress.quantize.operators import OPERATORS, widened
+from olivepress.quantize.operators import OPERATORS, mix_experts, widened
 
 Tensors = dict[str, Tensor]
 # A stage's weights, statistics and autograd tape take about 25 bytes a weight.
@@ -81,6 +82,11 @@ class FloatWeights:
     def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
         return x.to(self.dtype) @ self.dense(matrix).T
 
+    def multiply_routed(self, matrix: Matrix, x: Tensor, counts: list[int]) -> Tensor:
+        """The tokens are sorted by expert, and `counts` says how many each has."""
+        pairs = zip(x.to(self.dtype).split(counts), self.dense(matrix).chunk(len(counts)), strict=True)
+        return torch.cat([tokens @ weight.T for tokens, weight in pairs])
+
     def look_up(self, matrix: Matrix, ids: Tensor) -> Tensor:
         return self.dense(matrix)[ids].float()
 
@@ -104,6 +110,9 @@ class Program:
         self.device = device
         self.output = graph.outputs[0].name or ""
         self._matrix_at = {node: matrix for matrix in matrices for node in (matrix.product, matrix.lookup) if node}
+        self._experts_of: dict[ir.Value | None, Matrix] = {
+            matrix.weight: matrix for matrix in matrices if matrix.mixture
+        }
         self._constants: dict[ir.Value, Tensor] = {}
         self.stages = self._cut()
 
@@ -120,10 +129,11 @@ class Program:
             outputs = {output.name or "" for output in node.outputs}
             if node.op_type == "Constant" or not outputs & needed:
                 continue
-            if matrix := self._matrix_at.get(node):
-                if size and size + matrix.rows * matrix.columns > WEIGHTS_PER_STAGE:
-                    stages.insert(0, Stage([], [], set(needed)))
-                    size = 0
+            used = list(filter(None, [self._matrix_at.get(node), *map(self._experts_of.get, node.inputs)]))
+            if size and used and size + sum(matrix.rows * matrix.columns for matrix in used) > WEIGHTS_PER_STAGE:
+                stages.insert(0, Stage([], [], set(needed)))
+                size = 0
+            for matrix in reversed(used):
                 if matrix not in stages[0].matrices:
                     stages[0].matrices.insert(0, matrix)
                     size += matrix.rows * matrix.columns
@@ -162,6 +172,9 @@ class Program:
             if matrix := self._matrix_at.get(node):
                 use = weights.look_up if node is matrix.lookup else weights.multiply
                 results = use(matrix, fetch(*self._operands(node)))
+            elif experts.is_mixture(node):
+                operands = [self._routed(value, weights) or (value and fetch(value)) for value in node.inputs]
+                results = mix_experts(*operands, **attrs)
             elif node.op_type == "If":
                 branch = attrs["then_branch" if fetch(edit.operand(node, 0)) else "else_branch"]
                 self._run_nodes([inner for inner in branch if inner.op_type != "Constant"], values, weights)
@@ -171,6 +184,9 @@ class Program:
             for output, result in zip(node.outputs, results if isinstance(results, tuple) else [results], strict=False):
                 if output.name and result is not None:
                     values[output.name] = result
+
+    def _routed(self, weight: ir.Value | None, weights: FloatWeights) -> Any:
+        return partial(weights.multiply_routed, self._experts_of[weight]) if weight in self._experts_of else None
 
     def backward(
         self, stage: Stage, inputs: Tensors, weights: FloatWeights, gradients: Tensors | Callable[[Tensor], Tensor]

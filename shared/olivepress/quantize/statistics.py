@@ -23,6 +23,7 @@ from olivepress.quantize.step_cache import StepCache
 _COLUMN_TEMPERING = 0.75
 _ROW_TEMPERING = 0.5
 _EXACT_SHARE = 32
+_PRIOR_TOKENS_PER_COLUMN = 0.5
 _BLOCKS = get_args(BlockSize)
 WHOLE_TENSOR = 0
 _NEVER_ZERO = 1e-20
@@ -82,11 +83,31 @@ def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tens
         if batch == len(batches) - 1:
             tokens = sum(map(tokens_in, batches))
             for (use, matrix), sums in watcher.sums.items():
+                if matrix.mixture:
+                    _fill_in_rare_experts(matrix, sums)
                 step_cache[f"{use}-{matrices.index(matrix)}"] = {name: total / tokens for name, total in sums.items()}
             step_cache[f"done-{index}-{backwards}"] = {}
             if backwards:
                 step_cache.discard(f"inputs-{index}-")
                 step_cache.discard(f"gradients-{index + 1}-")
+
+
+def _fill_in_rare_experts(matrix: Matrix, sums: Tensors) -> None:
+    """Each expert's covariance leans on a prior, the more the fewer tokens it saw.
+
+    All experts read the same stream, so their mean is the first matrix's prior. The second reads the expert's own
+    neurons, about which the others say nothing: there the prior leads to plain rounding.
+    """
+    counts = sums.pop("counts").tolist()
+    own = [_with_trace(sums[f"columns{expert}"], 1) for expert in range(len(counts))]
+    if matrix.is_second_of_mixture:
+        prior = torch.eye(matrix.columns).to(own[0]) / matrix.columns
+    else:
+        prior = sum((count * covariance for count, covariance in zip(counts, own, strict=True)), 0 * own[0])
+        prior /= sum(counts)
+    prior_tokens = _PRIOR_TOKENS_PER_COLUMN * matrix.columns
+    for expert, (count, covariance) in enumerate(zip(counts, own, strict=True)):
+        sums[f"columns{expert}"] = covariance.lerp_(prior, prior_tokens / (prior_tokens + count))
 
 
 def _fisher_probe(logits: Tensor, seed: int, first: int = 0) -> Tensor:
@@ -127,6 +148,12 @@ class _Watcher(FloatWeights):
         x.register_hook(partial(self._saw_input, matrix, seen))
         return y
 
+    def multiply_routed(self, matrix: Matrix, x: Tensor, counts: list[int]) -> Tensor:
+        y = super().multiply_routed(matrix, x, counts)
+        if self.watching:
+            y.requires_grad_().register_hook(partial(self._saw_experts, matrix, x.detach().to(self.dtype), counts))
+        return y
+
     def look_up(self, matrix: Matrix, ids: Tensor) -> Tensor:
         y = super().look_up(matrix, ids)
         if self.watching:
@@ -134,24 +161,32 @@ class _Watcher(FloatWeights):
         return y
 
     def _saw_product(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
-        sums = self.sums.setdefault(("product", matrix), {})
         input_size = _norms(x)
         for index, part in enumerate(matrix.parts):
-            g = gradient.flatten(0, -2)[:, part.start : part.stop]
-            gradient_size = _norms(g)
-            stake = (input_size * gradient_size).clamp(min=_NEVER_ZERO)
-            heavy = stake.topk(max(1, len(x) // _EXACT_SHARE)).indices
-            row_weights = input_size * stake ** (_ROW_TEMPERING - 1)
-            _add(sums, f"total{index}", stake.square().sum())
-            _add(sums, f"columns{index}", _weighted_gram(x, gradient_size**_COLUMN_TEMPERING, heavy))
-            if matrix.is_vocabulary:
-                # A few thousand tokens say little about single rows of a vocabulary.
-                _add(sums, f"rows{index}", torch.ones(len(part), device=x.device))
-            elif len(part) > 2 * matrix.columns:
-                # The neurons of an MLP barely interact.
-                _add(sums, f"rows{index}", (g * row_weights[:, None].to(g.dtype)).square_().sum(0).float())
-            else:
-                _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
+            self._saw_part(matrix, index, x, input_size, gradient.flatten(0, -2)[:, part.start : part.stop])
+
+    def _saw_experts(self, matrix: Matrix, x: Tensor, counts: list[int], gradient: Tensor) -> None:
+        for index, (tokens, g) in enumerate(zip(x.split(counts), gradient.split(counts), strict=True)):
+            self._saw_part(matrix, index, tokens, _norms(tokens), g)
+        _add(self.sums["product", matrix], "counts", torch.tensor(counts, device=x.device).float())
+
+    def _saw_part(self, matrix: Matrix, index: int, x: Tensor, input_size: Tensor, g: Tensor) -> None:
+        sums = self.sums.setdefault(("product", matrix), {})
+        rows = g.shape[1]
+        gradient_size = _norms(g)
+        stake = (input_size * gradient_size).clamp(min=_NEVER_ZERO)
+        heavy = stake.topk(min(len(x), max(1, len(x) // _EXACT_SHARE))).indices
+        row_weights = input_size * stake ** (_ROW_TEMPERING - 1)
+        _add(sums, f"total{index}", stake.square().sum())
+        _add(sums, f"columns{index}", _weighted_gram(x, gradient_size**_COLUMN_TEMPERING, heavy))
+        if matrix.is_vocabulary:
+            # A few thousand tokens say little about single rows of a vocabulary.
+            _add(sums, f"rows{index}", torch.ones(rows, device=x.device))
+        elif rows > 2 * matrix.columns or matrix.mixture:
+            # The neurons of an MLP barely interact, and an expert sees too few tokens to tell how its rows do.
+            _add(sums, f"rows{index}", (g * row_weights[:, None].to(g.dtype)).square_().sum(0).float())
+        else:
+            _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
 
     def _saw_input(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
         padding = (0, -x.shape[1] % _BLOCKS[-1])

@@ -1,4 +1,4 @@
-"""Write a decoder inside a larger model from its weights.
+"""Write a decoder from its weights: one inside a larger model, or a mixture of experts.
 
 GenAI's builder ramps YaRN wrongly and drops the scaling of late queries, and mobius drops that scaling wherever it
 uses grouped-query attention. Here the frequencies come from transformers itself.
@@ -21,7 +21,7 @@ from safetensors import safe_open
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.source import safetensors_files
 from olivepress.bundle import genai_config
-from olivepress.graph import edit
+from olivepress.graph import edit, experts
 from olivepress.graph.edit import MICROSOFT, Builder, declare
 from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.graph.io import GRAPH_FILE
@@ -39,18 +39,22 @@ class Rope:
     amplitude: float
 
 
-def assemble(config: Any, rope: Rope, image_token: int, weights: Weights) -> ir.Model:
+def assemble(config: Any, rope: Rope, image_token: int | None, weights: Weights) -> ir.Model:
     """`config` is transformers' text config. Weights are read when the model is saved."""
     ids = ir.val("input_ids", _INT64, ir.Shape(["batch", "length"]))
     mask = ir.val("attention_mask", _INT64, ir.Shape(["batch", "total"]))
-    images = ir.val(EMBEDS_INPUT, _FLOAT, ir.Shape(["batch", "length", config.hidden_size]))
     anchor = ir.node("Identity", [ids])
-    graph = ir.Graph([ids, mask, images], [], nodes=[anchor], opset_imports={"": 21, MICROSOFT: 1})
+    graph = ir.Graph([ids, mask], [], nodes=[anchor], opset_imports={"": 21, MICROSOFT: 1})
     writer = _Writer(anchor, config, weights)
     build = writer.at("embedding")
-    is_image = build.op("Unsqueeze", build.op("Equal", ids, build.integers(image_token)), build.integers([2]))
-    tokens = build.op("Gather", writer.weight("embed_tokens.weight", config.vocab_size, config.hidden_size), ids)
-    stream = build.op("Where", is_image, images, tokens)
+    stream = build.op("Gather", writer.weight("embed_tokens.weight", config.vocab_size, config.hidden_size), ids)
+    if factor := getattr(config, "embedding_multiplier", None):
+        stream = build.op("Mul", stream, build.scalar(factor))
+    if image_token is not None:
+        images = ir.val(EMBEDS_INPUT, _FLOAT, ir.Shape(["batch", "length", config.hidden_size]))
+        graph.inputs.append(images)
+        is_image = build.op("Unsqueeze", build.op("Equal", ids, build.integers(image_token)), build.integers([2]))
+        stream = build.op("Where", is_image, images, stream)
 
     filled = build.op("ReduceSum", mask, build.integers([1]), keepdims=1)
     last = build.op("Cast", build.op("Sub", filled, build.integers(1)), to=_INT32)
@@ -62,7 +66,8 @@ def assemble(config: Any, rope: Rope, image_token: int, weights: Weights) -> ir.
         x, stream = writer.norm(stream, branch, f"layers.{index}.input_layernorm")
         branch = writer.grouped_attention(x, index, query_scale, last, total, *tables)
         x, stream = writer.norm(stream, branch, f"layers.{index}.post_attention_layernorm")
-        branch = writer.gated_mlp(x, f"layers.{index}.mlp")
+        mlp = f"layers.{index}.mlp"
+        branch = writer.mixture(x, mlp) if f"{mlp}.experts.down_proj" in weights else writer.gated_mlp(x, mlp)
     logits = writer.linear(writer.norm(stream, branch, "norm")[0], "lm_head", config.hidden_size, config.vocab_size)
     graph.outputs.insert(0, declare(logits, "logits", _FLOAT, "batch", "length", config.vocab_size))
     graph.remove(anchor, safe=True)
@@ -109,7 +114,9 @@ class _Writer(Layers):
             query = build.op("Mul", query, query_scale)
         past = [self.cache(ir.val(""), PAST.format(index, kind), "past") for kind in ("key", "value")]
         attrs = {"num_heads": heads, "kv_num_heads": groups, "do_rotary": 1}
-        attrs["local_window_size"] = config.sliding_window or -1
+        attrs["local_window_size"] = getattr(config, "sliding_window", None) or -1
+        if scale := getattr(config, "attention_multiplier", None):
+            attrs["scale"] = float(scale)
         inputs = (query, key, value, *past, *shared)
         node = build.node("GroupQueryAttention", *inputs, domain=MICROSOFT, outputs=3, **attrs)
         build.graph.inputs.extend(past)
@@ -134,6 +141,18 @@ class _Writer(Layers):
         gate, up = (self.linear(x, f"{name}.{part}_proj", self.width, inner) for part in ("gate", "up"))
         gated = build.op("Mul", build.op("Mul", gate, build.op("Sigmoid", gate)), up)
         return self.linear(gated, f"{name}.down_proj", inner, self.width)
+
+    def mixture(self, x: ir.Value, name: str) -> ir.Value:
+        config = self.config
+        build = self.at(name)
+        count = config.num_local_experts
+        inner = getattr(config, "moe_intermediate_size", config.intermediate_size)
+        up_name = f"{name}.experts.gate_up_proj"
+        up = edit.deferred(lambda: experts.interleaved(self.weights[up_name]()), (count, 2 * inner, self.width))
+        down = self.weight(f"{name}.experts.down_proj", count, self.width, inner)
+        scores = self.linear(x, f"{name}.gate", self.width, count)
+        rescale = getattr(config, "norm_topk_prob", True)
+        return experts.mix(build, x, scores, build.constant(up, up_name), down, config.num_experts_per_tok, rescale)
 
 
 def lazy_weights(checkpoint: Path) -> dict[str, Callable[[], np.ndarray]]:

@@ -23,9 +23,8 @@ from olivepress.basics.source import safetensors_files
 from olivepress.bundle import contents, genai_config, tokenizer
 from olivepress.checks import reference
 from olivepress.checks.fidelity import parity_check
-from olivepress.families.decoder import lengths, text_only
+from olivepress.families.decoder import lengths, mixtures, text_only
 from olivepress.families.decoder.assemble import decoder_config
-from olivepress.families.decoder.passes import Exporter
 from olivepress.graph import io
 from olivepress.runtime import providers
 from olivepress.tasks.text.logits import LONG_PROMPT, Expectations, distance, export_checks, record_logits
@@ -33,6 +32,7 @@ from olivepress.tasks.text.model import TextModel
 
 SHORT_POSITIONS = 16
 _CONTEXT_IF_UNLIMITED = 4096
+_OWN_EXPORTER = "olivepress"
 
 
 def require_decoder(checkpoint: Path) -> None:
@@ -43,7 +43,7 @@ def require_decoder(checkpoint: Path) -> None:
     name = f"{classes[0]} (model type {kind!r})" if classes else f"The model type {kind!r}"
     if config.get("auto_map") and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise OlivepressError(f"{name} needs the checkpoint's own code, which olivepress does not run.")
-    is_causal = kind == text_only.MODEL_TYPE or all(
+    is_causal = kind in text_only.MODEL_TYPES or all(
         class_name.endswith(("ForCausalLM", "LMHeadModel")) for class_name in classes
     )
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder") or not is_causal:
@@ -53,13 +53,13 @@ def require_decoder(checkpoint: Path) -> None:
 
 
 def export_decoder(
-    checkpoint: Path, folder: Path, exporters: Sequence[Exporter] = ("genai_builder", "mobius")
-) -> tuple[Exporter, list[Check]]:
+    checkpoint: Path, folder: Path, exporters: Sequence[str] = ("genai_builder", "mobius")
+) -> tuple[str, list[Check]]:
     say("Running the source model")
     expected = record_logits(checkpoint, window=SHORT_POSITIONS)
     settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     failures = []
-    for exporter in exporters:
+    for exporter in [_OWN_EXPORTER] if settings.model_type in mixtures.MODEL_TYPES else exporters:
         say(f"Exporting with {exporter}")
         try:
             long_checks = _prove_lengths(exporter, settings)
@@ -76,16 +76,18 @@ def export_decoder(
     raise OlivepressError(f"No exporter handles the {settings.model_type} architecture correctly:{''.join(failures)}")
 
 
-def _export_with(exporter: Exporter, checkpoint: Path, folder: Path, settings: Any) -> None:
+def _export_with(exporter: str, checkpoint: Path, folder: Path, settings: Any) -> None:
     if exporter == "genai_builder":
         export_with_genai_builder(checkpoint, empty_folder(folder))
+    elif exporter == _OWN_EXPORTER:
+        mixtures.export_mixture(checkpoint, empty_folder(folder))
     else:
         context = getattr(settings, "max_position_embeddings", _CONTEXT_IF_UNLIMITED)
         export_with_mobius(checkpoint, empty_folder(folder), context)
     lengths.set_windows(folder / io.GRAPH_FILE, settings)
 
 
-def _prove_lengths(exporter: Exporter, settings: Any) -> list[Check]:
+def _prove_lengths(exporter: str, settings: Any) -> list[Check]:
     """On a miniature, for the lengths that the long prompt does not pass by far."""
     turning_points = lengths.turning_points(settings)
     if max(turning_points.values(), default=0) <= LONG_PROMPT // 2:

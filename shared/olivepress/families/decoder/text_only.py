@@ -1,4 +1,4 @@
-"""The language model inside Gemma 3 of 4B and up, which is saved together with its vision tower."""
+"""The language model inside Qwen3.5, and Gemma 3 of 4B and up, which is saved together with its vision tower."""
 
 from pathlib import Path
 
@@ -6,16 +6,17 @@ from olivepress.basics.files import read_json
 from olivepress.basics.progress import say
 from olivepress.interfaces.sources import converted, write_renamed
 
-MODEL_TYPE = "gemma3"
+MODEL_TYPES = ("gemma3", "qwen3_5", "qwen3_5_moe")
 # transformers has saved the language model under both names.
 _PREFIXES = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
 
 
 def language_model_of(checkpoint: Path) -> Path:
-    if read_json(checkpoint / "config.json").get("model_type") != MODEL_TYPE:
-        return checkpoint
-    say("Taking the language model alone: the bundle is for text only")
-    return converted(checkpoint, _write)
+    kind = read_json(checkpoint / "config.json").get("model_type")
+    if kind in MODEL_TYPES:
+        say("Taking the language model alone: the bundle is for text only")
+    # transformers and the builder both read Qwen's language model from the whole checkpoint.
+    return converted(checkpoint, _write) if kind == "gemma3" else checkpoint
 
 
 def _write(shards: list[Path], folder: Path) -> None:
