@@ -153,7 +153,7 @@ PUBLISHED = {
             "rope_scaling": {
                 "type": "longrope",
                 "short_factor": [1.0] * 24,
-                "long_factor": [1.15**n for n in range(24)],
+                "long_factor": [*range(1, 25)],
             }
         },
         PHI,

@@ -108,7 +108,7 @@ def without_a_weight(folder):
         (configured(model_type="t5", architectures=["T5ForConditionalGeneration"]), "T5.*is not supported"),
         (configured(model_type="bert", architectures=["BertForMaskedLM"]), "Bert.*is not supported"),
         (configured(model_type="novel", auto_map={"AutoConfig": "code.Config"}), "own code"),
-        (configured(quantization_config={"quant_method": "gptq"}), "already quantized"),
+        (configured(quantization_config={"quant_method": "bitsandbytes"}), "already quantized"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "cut short"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.x\nsize 77\n"), "LFS.*77"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),

@@ -1,5 +1,6 @@
 """Idioms of published chat templates, in stock GenAI and in transformers."""
 
+import functools
 import json
 
 import onnxruntime_genai as og
@@ -7,8 +8,8 @@ import pytest
 import transformers
 
 from olivepress.bundle.chat_template import for_genai
-from olivepress.tasks.text.model import TextModel
-from olivepress.tasks.text.proof import token_check
+from olivepress.tasks.text.model import TextModel, TextReader
+from olivepress.tasks.text.tokens import save_tokenizer, token_check
 from tiny import CHAT_TEMPLATE
 
 CHAT = [
@@ -71,3 +72,20 @@ def test_a_turn_that_is_rendered_otherwise_fails_the_check(left_out, exported):
     assert token_check(model, source).passed
     source.chat_template = CHAT_TEMPLATE.replace("in messages", f"in messages if not {left_out}")
     assert not token_check(model, source).passed
+
+
+@pytest.mark.parametrize(("filters", "is_right"), [("tojson(indent=2)", True), ("tojson(sort_keys=True)", False)])
+def test_tools_are_rendered_rightly_or_refused(filters, is_right, exported, tmp_path):
+    source = transformers.AutoTokenizer.from_pretrained(exported())
+    source.chat_template = (
+        "{% if tools %}{{ tools[0] | FILTERS }}{% endif %}".replace("FILTERS", filters) + CHAT_TEMPLATE
+    )
+    save_tokenizer(source, tmp_path)
+    reader = TextReader(tmp_path)
+    assert token_check(reader, source).passed
+    render = functools.partial(reader.tokenizer.apply_chat_template, json.dumps(CHAT), tools=json.dumps(TOOLS))
+    if is_right:
+        assert render() == source.apply_chat_template(CHAT, TOOLS, add_generation_prompt=True, tokenize=False)
+    else:
+        with pytest.raises(RuntimeError, match="cannot render tools"):
+            render()

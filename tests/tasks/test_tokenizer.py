@@ -1,14 +1,17 @@
+import json
 import shutil
 from unittest import mock
 
 import onnxruntime_genai as og
 import pytest
+import sentencepiece as spm
 import tokenizers
 import transformers
 
 from olivepress.bundle import tokenizer
-from olivepress.tasks.text.model import TextModel
-from olivepress.tasks.text.proof import token_check
+from olivepress.checks import reference
+from olivepress.tasks.text.model import TextModel, TextReader
+from olivepress.tasks.text.tokens import token_check
 from tiny import CHAT_TEMPLATE, CORPUS
 
 
@@ -64,3 +67,23 @@ def test_a_template_saved_on_windows_gives_the_same_ids(exported, tmp_path):
     with mock.patch.object(source, "save_pretrained", save_as_on_windows):
         model = loaded(exported, tmp_path / "ours", lambda folder: tokenizer.save(source, folder))
     assert "\n" in CHAT_TEMPLATE and token_check(model, source).passed
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_lone_sentencepiece_model_with_runs_of_spaces(kind, legacy, tmp_path):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+        options |= {"model_type": "bpe", "byte_fallback": True, "split_digits": True, "vocab_size": 500}
+        lines = iter([*"\n".join(CORPUS).splitlines(), *["x  1   2    3"] * 200])
+        spm.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, allow_whitespace_only_pieces=True, **options
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "add_bos_token": True, "bos_token": "<s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "</s>"}))
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    source = reference.load_tokenizer(tmp_path)
+    assert "▁▁" in source.tokenize("x  1")
+    tokenizer.save(source, tmp_path / "ours")
+    check = token_check(TextReader(tmp_path / "ours"), source)
+    assert check.passed, check.detail

@@ -26,6 +26,10 @@ _FILE_SUFFIXES = (".bin", ".ckpt", ".gguf", ".json", ".onnx", ".pt", ".pth", ".s
 # Folders that people keep models in, and no publishers.
 _USUAL_FOLDERS = ("bundles", "checkpoints", "data", "model", "models", "out", "output", "outputs", "runs")
 _ALIKE = 0.8
+_GGUF = (
+    "is in GGUF, the format of llama.cpp. Give the transformers checkpoint that it was made from, "
+    "which its model card names as the base model."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Source:
                     self._download([glob.escape(shard.name) for shard in weights])
                 _check_weights(weights)
                 return folder
+        if "gguf" in self.name.lower() or any(folder.glob("*.gguf")):
+            raise OlivepressError(f"{self.folder or self.name} {_GGUF}")
         raise OlivepressError(f"{self.folder or self.name} has no model.safetensors or pytorch_model.bin.")
 
     def fetch_adapter(self) -> Path | None:
@@ -138,6 +144,8 @@ def _locate(model: str, revision: str | None) -> tuple[Source, Path]:
         if revision:
             raise UsageError(f"A revision has no effect on the local folder {model}.")
         return Source(Path(os.path.abspath(folder)).name, local_revision(folder), folder.resolve()), folder
+    if model.lower().endswith(".gguf") or (folder.is_dir() and any(folder.glob("*.gguf"))):
+        raise UsageError(f"{model} {_GGUF}")
     name = hub_id(model)
     if name is None or name.count("/") > 1:
         hint = "" if folder.exists() else f" For a model on the Hub, write {PREFIX}OWNER/NAME."
@@ -179,6 +187,8 @@ def explain(name: str, error: Exception) -> OlivepressError:
         return OlivepressError(f"There is no model {name!r}, here or on the Hub. If it is private, get access, {login}")
     if isinstance(error, errors.RevisionNotFoundError):
         return OlivepressError(f"{name} has no such revision.")
+    if isinstance(error, errors.RemoteEntryNotFoundError) and "gguf" in name.lower():
+        return OlivepressError(f"{name} {_GGUF}")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return OlivepressError(f"{name} has no config.json, so it is no transformers model.")
     return OlivepressError(f"Could not download {name}: {first_line(error.__cause__ or error)}")

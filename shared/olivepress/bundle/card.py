@@ -60,6 +60,7 @@ def render(bundle: Path, bundles: Mapping[str, Manifest], family: Family) -> str
         metadata=ModelCardData(library_name=runtime if is_genai else "onnx", **metadata).to_yaml(),
         model=first.source["model"],
         revision=first.source["revision"],
+        source=first.source,
         licence=licence,
         licence_files=[f"{first_folder}/{name}".lstrip("/") for name in names if is_licence_file(name)],
         bundles=bundles,

@@ -80,13 +80,13 @@ def copy_needed(folder: Path, bundle: Path, others: Sequence[str] = ()) -> None:
         copy_plain(folder / name, bundle / name)
 
 
-def add_licence(checkpoint: Path, bundle: Path) -> dict[str, str]:
-    """Returns what the source's model card says about it."""
+def add_licence(checkpoint: Path, bundle: Path, mark: str = "") -> dict[str, str]:
+    """Returns what the source's model card says about it. `mark` goes into the files' names."""
     import yaml
 
     for path in checkpoint.iterdir():
         if path.is_file() and is_licence_file(path.name):
-            copy_plain(path, bundle / path.name)
+            copy_plain(path, bundle / f"{path.stem}{mark}{path.suffix}")
     card = checkpoint / "README.md"
     header = card.is_file() and re.match(r"\s*---\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.S)
     # Only these lines are parsed, so that a fault elsewhere in a card cannot fail a build.

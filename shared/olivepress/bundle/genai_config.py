@@ -16,8 +16,9 @@ GENERATION = "generation_config.json"
 AUDIO_PROCESSOR = "audio_processor_config.json"
 IMAGE_PROCESSOR = "processor_config.json"
 Config = dict[str, Any]
-_LONGEST_DEFAULT = 4096
-_SHORTEST_DEFAULT = 1024
+_TEXT_LENGTH = 4096
+# A full-size image alone takes up to 3,080 tokens.
+_IMAGE_LENGTH = 8192
 _CACHE_BYTES = 512 * 2**20
 _PLAIN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
@@ -110,13 +111,13 @@ def sync_inputs(section: Config, graph: ir.Graph) -> None:
 
 
 def set_max_length(config: Config, bytes_per_value: int, wanted: int | None = None) -> None:
-    """GenAI allocates the whole cache before the first token, so the default must fit on a phone."""
+    """GenAI allocates a shared cache in full before the first token. One too large for a phone grows instead."""
     decoder = config["model"]["decoder"]
     context = config["model"]["context_length"]
     if wanted is not None and wanted > context:
         raise UsageError(f"max_length {wanted} is more than the model's context of {context} tokens.")
     per_token = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]
-    length = _LONGEST_DEFAULT
-    while length > _SHORTEST_DEFAULT and length * per_token * bytes_per_value > _CACHE_BYTES:
-        length //= 2
-    config["search"]["max_length"] = wanted or min(length, context)
+    length = wanted or min(_IMAGE_LENGTH if "vision" in config["model"] else _TEXT_LENGTH, context)
+    config["search"]["max_length"] = length
+    if device_of(config) is CPU and length * per_token * bytes_per_value > _CACHE_BYTES:
+        config["search"]["past_present_share_buffer"] = False

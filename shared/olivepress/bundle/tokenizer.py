@@ -12,6 +12,11 @@ MODEL = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 FILES = (MODEL, CONFIG, TEMPLATE)
+_GENERIC = "TokenizersBackend"
+_SPACE = "▁"
+_DOUBLING = ", also before a space"
+_KNOWN_TO_GENAI = re.compile("(CLIP|CodeGen|CodeLlama|Gemma|GPT2|GPTNeoX|Llama|Qwen2|Whisper)Tokenizer(Fast)?")
+"""Of the classes for BPE. It refuses others, although tokenizer.json says all that it needs."""
 
 
 def save(tokenizer: Any, folder: Path) -> None:
@@ -24,12 +29,34 @@ def save(tokenizer: Any, folder: Path) -> None:
     ids = tokenizer("a").input_ids
     # Left unsaid, GenAI guesses these from the class name.
     added = {"add_bos_token": ids[0] == tokenizer.bos_token_id, "add_eos_token": ids[-1] == tokenizer.eos_token_id}
-    write_json(folder / CONFIG, read_json(folder / CONFIG) | added)
+    config = read_json(folder / CONFIG) | added
     model = read_json(folder / MODEL)
+    is_bpe = model["model"]["type"] == "BPE"
+    if is_bpe and not _KNOWN_TO_GENAI.fullmatch(config["tokenizer_class"]):
+        config["tokenizer_class"] = _GENERIC
+    write_json(folder / CONFIG, config)
     if _space_scheme(model) in ("first", "never") and _adds_spaces(model):
         # On seeing this step, GenAI puts a space after every special token, and so into every chat turn.
         model["decoder"]["decoders"] = [step for step in _steps(model, "decoder") if step["type"] != "Strip"]
+    if is_bpe and [step.get("split") for step in _steps(model, "pre_tokenizer")] == [False]:
+        _cut_only_before_spaces(model, doubles_space=tokenizer(" a").input_ids != ids)
+    if _space_scheme(model):
         write_json(folder / MODEL, model)
+
+
+def _cut_only_before_spaces(model: dict[str, Any], doubles_space: bool) -> None:
+    """SentencePiece's merges run over the whole text. Given no pattern, GenAI cuts it first, by that of Llama 3.
+
+    With `doubles_space`, the source puts its space also in front of text that starts with one.
+    """
+    scheme = _space_scheme(model)
+    steps = [step for step in _steps(model, "normalizer") if _SPACE not in step.get("content", "")]
+    steps += [{"type": "Prepend", "prepend": _SPACE}] if scheme == "always" else []
+    steps.append({"type": "Replace", "pattern": {"String": " "}, "content": _SPACE})
+    model["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    pattern = {"pattern": {"Regex": " *[^ ]+| +"}, "behavior": "Isolated", "invert": False}
+    # Readers ignore the scheme here. It tells `text_preparations` what the source does.
+    model["pre_tokenizer"] = {"type": "Split", **pattern, "prepend_scheme": f"{scheme}" + _DOUBLING * doubles_space}
 
 
 def plain_tokenizer(folder: Path) -> tuple[Callable[[str], list[int]], Callable[[list[int]], str]]:
@@ -51,8 +78,15 @@ def added_tokens(bundle: Path) -> dict[str, int]:
     return {token["content"]: token["id"] for token in read_json(bundle / MODEL)["added_tokens"]}
 
 
+def chat_template(bundle: Path) -> str:
+    """Empty where there is none."""
+    if (bundle / TEMPLATE).exists():
+        return read_text(bundle / TEMPLATE)
+    return str(read_json(bundle / CONFIG).get("chat_template") or "")
+
+
 def has_chat_template(bundle: Path) -> bool:
-    return (bundle / TEMPLATE).exists() or bool(read_json(bundle / CONFIG).get("chat_template"))
+    return bool(chat_template(bundle))
 
 
 def text_preparations(bundle: Path) -> dict[str, Callable[[str], str]]:
@@ -64,6 +98,8 @@ def text_preparations(bundle: Path) -> dict[str, Callable[[str], str]]:
         changes["normalize text to NFC"] = lambda text: unicodedata.normalize("NFC", text)
     if _space_scheme(model) == "first" and not _adds_spaces(model):
         changes["start plain text with a space"] = lambda text: re.sub(f"^(?! |$|{special})", " ", text)
+    if _space_scheme(model) == "first" + _DOUBLING:
+        changes["put a space in front of plain text"] = lambda text: re.sub(f"^(?!$|{special})", " ", text)
     if _space_scheme(model) == "always":
         leading_space = f"(^|{special}) "
         changes["drop a space at the start and after special tokens"] = lambda text: re.sub(leading_space, r"\1", text)

@@ -21,7 +21,10 @@ _FLOAT32_PARAMETERS = 1_000_000_000
 
 def load_tokenizer(checkpoint: Path) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+        # With mistral-common installed, the default is a tokenizer that has no template and saves no tokenizer.json.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            checkpoint, trust_remote_code=False, mistral_format=False
+        )
     except (OSError, ValueError) as error:
         raise OlivepressError(f"The checkpoint's tokenizer does not load: {first_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):

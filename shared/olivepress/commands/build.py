@@ -11,6 +11,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CUDA, Device, device_named
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.files import cache_root, files_in, key_of, overlap, write_text, writing_to
+from olivepress.basics.licences import OF_ADAPTER
 from olivepress.basics.progress import logged, say
 from olivepress.basics.source import Source
 from olivepress.basics.toolchain import package_versions
@@ -131,6 +132,8 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
     _say_if_gpu_goes_unused(request.device)
     request.recipe.require_model(source.config())
     family.require(source.describe())
+    if source.base is None:  # An adapter may bring a tokenizer of its own.
+        family.task.require_readable(source.describe())
     if source.folder is None:
         say("Fetching the weights")
     checkpoint = sources.checkpoint_of(source)
@@ -144,7 +147,7 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
         _require_same_source(source)
         require(checks, "The new bundle was discarded, because it")
         made = Manifest(
-            source=_named(source),
+            source=_named(source) | family.source_facts(source.config()),
             recipe=request.recipe.name,
             device=request.device.name,
             build_key=request.build_key,
@@ -201,6 +204,8 @@ def _describe(request: _Request, stage: Path, made: Manifest) -> None:
     drop_local_paths(stage)
     describe_for_foundry(stage, request.source.name, made.device, request.family.task.takes_prompts)
     made.source |= add_licence(request.source.fetch(), stage)
+    if request.source.base and (adapter := request.source.fetch_adapter()):
+        made.source |= {f"adapter_{key}": terms for key, terms in add_licence(adapter, stage, OF_ADAPTER).items()}
     report.write(stage, made, request.family.task)
     write_text(stage / card.FILE, card.render(stage, {"": made}, request.family))
     manifest.write(stage, made)

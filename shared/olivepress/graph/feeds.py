@@ -14,6 +14,8 @@ EMBEDS_INPUT = "inputs_embeds"
 DECODER_IDS = "decoder_input_ids"
 FIRST_SCORED = "first_scored"
 """In a calibration window: the logits before this position are never used, so their errors do not count."""
+# Time, height and width, in a decoder that was trained beside images.
+_POSITION_AXES = 3
 
 
 def token_feeds(ids: np.ndarray, cached: int = 0) -> Feeds:
@@ -45,6 +47,8 @@ def prompt_feeds(graph: ir.Graph, given: Mapping[str, Any], head_size: int = 0) 
         assert value.name and value.dtype and value.shape is not None
         if value.name in known:
             data = np.asarray(known[value.name])
+            if value.name == "position_ids" and len(value.shape) > data.ndim:
+                data = np.stack([data] * _POSITION_AXES)
         elif value.name == EMBEDS_INPUT:
             data = empty_cache([*ids.shape, value.shape[2]])
         else:

@@ -58,6 +58,10 @@ class Family:
         """Refuse a model that cannot work. Only its settings are there yet, not its weights."""
         raise NotImplementedError
 
+    def source_facts(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """For the manifest's `source`. The card shows `note`."""
+        return {}
+
     def readable(self, checkpoint: Path) -> Path:
         """The checkpoint in a layout that transformers reads."""
         return checkpoint

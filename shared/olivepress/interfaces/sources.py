@@ -1,12 +1,13 @@
 """From a model's name to its source, its checkpoint and its float32 export, each by its family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from olivepress.basics import cache
 from olivepress.basics.errors import UsageError
-from olivepress.basics.files import copy_plain, key_of, remembered_digest, write_json
+from olivepress.basics.files import copy_plain, key_of, read_json, remembered_digest, write_json
+from olivepress.basics.progress import track
 from olivepress.basics.source import PREFIX, Source, find_source, safetensors_files
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.interfaces import registry
@@ -14,6 +15,7 @@ from olivepress.interfaces import registry
 # Not all of a checkpoint's text files: a training run may have left its data there.
 _SETTINGS = ("*config.json", "*token*.json", "chat_template.*", "merges.txt", "tekken.json", "vocab.*")
 _SENTENCEPIECE = ("*.model", "*.spm")
+_SHARD_BYTES = 1e9
 
 
 def source_of(model: str | dict[str, Any], revision: str | None = None) -> Source:
@@ -32,7 +34,8 @@ def checkpoint_of(source: Source) -> Path:
     """With its weights, in a layout that transformers reads."""
     folder = source.fetch()
     if adapter := source.fetch_adapter():
-        folder = _merged(source, folder, adapter)
+        is_quantized = source.config().get("quantization_config")
+        folder = _merged(source, registry.family_of(folder).readable(folder) if is_quantized else folder, adapter)
     return registry.family_of(folder).readable(folder)
 
 
@@ -77,6 +80,38 @@ def write_renamed(shards: list[Path], folder: Path, new_name: Callable[[str], st
         weights = {renamed: weight for name, weight in load_file(shard).items() if (renamed := new_name(name))}
         save_file(weights, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(weights, file)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+
+
+def write_widened(shards: list[Path], folder: Path, widen: Callable[..., Iterator[tuple[str, Any]]]) -> None:
+    """A quantized checkpoint in its float type, a gigabyte at a time.
+
+    `widen` gets a tensor's name, a reader that gives None for a missing tensor, and the quantization_config.
+    It yields the names and weights that stand for that tensor.
+    """
+    import torch
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+
+    config = read_json(folder / "config.json")
+    quantization = config.pop("quantization_config")
+    write_json(folder / "config.json", config)
+    dtype = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")
+    shard_of = {name: shard for shard in shards for name in safe_open(shard, "pt").keys()}  # noqa: SIM118
+    unsaved: dict[str, torch.Tensor] = {}
+    weight_map: dict[str, str] = {}
+
+    def read(name: str) -> torch.Tensor | None:
+        return safe_open(shard_of[name], "pt").get_tensor(name) if name in shard_of else None
+
+    for count, stored in enumerate(track(list(shard_of), "Widening the quantized weights"), 1):
+        for name, weight in widen(stored, read, quantization):
+            unsaved[name] = weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if sum(tensor.nbytes for tensor in unsaved.values()) > _SHARD_BYTES or count == len(shard_of):
+            file_name = f"model-{len(weight_map):05}.safetensors"
+            save_file(unsaved, folder / file_name, {"format": "pt"})
+            weight_map |= dict.fromkeys(unsaved, file_name)
+            unsaved.clear()
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 

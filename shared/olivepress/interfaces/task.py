@@ -87,6 +87,9 @@ class Task:
     def name(self) -> str:
         return type(self).__module__.split(".")[-1]
 
+    def require_readable(self, checkpoint: Path) -> None:
+        """Refuse a model whose input a bundle would read wrongly. Only its settings are there yet."""
+
     def read_samples(self, path: Path) -> Sequence[Any]:
         """A row's fields that are paths count as part of the samples."""
         raise NotImplementedError

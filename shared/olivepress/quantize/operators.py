@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from olivepress.graph.experts import is_mixture
+from olivepress.quantize.recurrent import RECURRENT_OPERATORS
 
 Optional = Tensor | None
 Routed = Tensor | Callable[[Tensor, list[int]], Tensor]
@@ -197,6 +198,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
+    **RECURRENT_OPERATORS,
     "Abs": torch.abs,
     "Add": torch.add,
     "And": torch.logical_and,
@@ -213,6 +215,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Erf": torch.erf,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
     "FastGelu": lambda x, bias=None: functional.gelu(x if bias is None else x + bias, approximate="tanh"),
+    "GatedAdd": lambda x, y, gate, weight=None: x + y * (gate if weight is None else (gate.float() @ weight).sigmoid()),
     "Gather": _gather,
     "Gelu": functional.gelu,
     "Greater": torch.gt,
@@ -222,6 +225,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LayerNormalization": _layer_norm,
     "Less": torch.lt,
     "LessOrEqual": torch.le,
+    # In text, all three positions of a token are equal.
+    "MRotaryEmbedding": lambda x, positions, *tables, **attrs: _rotary_embedding(x, positions[0], *tables, **attrs),
     "MatMul": lambda a, b: a.float() @ b.float(),
     "Min": torch.minimum,
     "Mul": torch.mul,

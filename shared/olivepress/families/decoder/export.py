@@ -1,11 +1,13 @@
 """Export a decoder in float32 with the first exporter whose result matches PyTorch."""
 
+import inspect
 import logging
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,24 +21,27 @@ from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.basics.files import empty_folder, raise_if_disk_is_full, read_json
 from olivepress.basics.progress import say
-from olivepress.basics.source import safetensors_files
+from olivepress.basics.source import safetensors_files, weight_files
 from olivepress.bundle import contents, genai_config, tokenizer
 from olivepress.checks import reference
 from olivepress.checks.fidelity import parity_check
-from olivepress.families.decoder import lengths, mixtures, text_only
+from olivepress.families.decoder import lengths, mixtures, text_only, widen
 from olivepress.families.decoder.assemble import decoder_config
+from olivepress.families.decoder.layer_rope import set_rope_by_layer
 from olivepress.graph import io
 from olivepress.runtime import providers
 from olivepress.tasks.text.logits import LONG_PROMPT, Expectations, distance, export_checks, record_logits
 from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.tokens import save_tokenizer
 
 SHORT_POSITIONS = 16
 _CONTEXT_IF_UNLIMITED = 4096
+_EXPORTERS = ("genai_builder", "mobius")
 _OWN_EXPORTER = "olivepress"
 
 
 def require_decoder(checkpoint: Path) -> None:
-    """Needs only config.json, so a model that cannot work is refused before its weights are downloaded."""
+    """Needs only the settings, so a model that cannot work is refused before its weights are downloaded."""
     config = read_json(checkpoint / "config.json")
     kind = config.get("model_type")
     classes = config.get("architectures") or []
@@ -48,32 +53,63 @@ def require_decoder(checkpoint: Path) -> None:
     )
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder") or not is_causal:
         raise OlivepressError(f"{name} is not supported: this recipe builds decoder-only language models.")
-    if config.get("quantization_config"):
-        raise OlivepressError("This checkpoint is already quantized. Build from the float checkpoint it came from.")
+    if quantization := config.get("quantization_config"):
+        widen.require_readable(quantization)
+    if not weight_files(checkpoint):
+        settings = _settings_of(checkpoint)
+        _with_first_exporter(settings, _EXPORTERS, partial(_rehearse, settings=settings))
 
 
-def export_decoder(
-    checkpoint: Path, folder: Path, exporters: Sequence[str] = ("genai_builder", "mobius")
-) -> tuple[str, list[Check]]:
+def _rehearse(exporter: str, settings: Any) -> None:
+    """What can be known of an export before the weights are downloaded."""
+    if exporter == "mobius":
+        import mobius
+
+        if settings.model_type not in mobius.registry:
+            raise OlivepressError("It does not know this model type.")
+    elif exporter == "genai_builder":
+        from onnxruntime_genai.models import builder
+
+        # It has no list of its architectures, only a chain of comparisons.
+        if settings.architectures and f'"{settings.architectures[0]}"' not in inspect.getsource(builder):
+            raise OlivepressError("It does not know this architecture.")
+    _prove_lengths(exporter, settings)
+
+
+def export_decoder(checkpoint: Path, folder: Path, exporters: Sequence[str] = _EXPORTERS) -> tuple[str, list[Check]]:
     say("Running the source model")
     expected = record_logits(checkpoint, window=SHORT_POSITIONS)
-    settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    settings = _settings_of(checkpoint)
+
+    def export(exporter: str) -> tuple[str, list[Check]]:
+        say(f"Exporting with {exporter}")
+        long_checks = _prove_lengths(exporter, settings)
+        _export_with(exporter, checkpoint, folder, settings)
+        describe_tokens(checkpoint, folder, settings)
+        return exporter, prove_export(folder, expected) + long_checks
+
+    return _with_first_exporter(settings, exporters, export, folder)
+
+
+def _with_first_exporter[Result](
+    settings: Any, exporters: Sequence[str], attempt: Callable[[str], Result], folder: Path | None = None
+) -> Result:
     failures = []
     for exporter in [_OWN_EXPORTER] if settings.model_type in mixtures.MODEL_TYPES else exporters:
-        say(f"Exporting with {exporter}")
         try:
-            long_checks = _prove_lengths(exporter, settings)
-            _export_with(exporter, checkpoint, folder, settings)
-            describe_tokens(checkpoint, folder, settings)
-            checks = prove_export(folder, expected) + long_checks
+            return attempt(exporter)
         except Exception as error:  # Exporters signal what they cannot do with any kind of error.
-            raise_if_disk_is_full(error, folder)
+            raise_if_disk_is_full(error, folder or Path(tempfile.gettempdir()))
             logging.getLogger(__name__).warning("%s failed", exporter, exc_info=True)
             reason = str(error).replace("\n", "\n  ") if isinstance(error, OlivepressError) else first_line(error)
-            failures.append(f"\n  {exporter}: {reason.replace(str(checkpoint), settings.model_type)[:400]}")
-        else:
-            return exporter, checks
+            if settings.name_or_path:
+                reason = reason.replace(settings.name_or_path, settings.model_type)
+            failures.append(f"\n  {exporter}: {reason[:400]}")
     raise OlivepressError(f"No exporter handles the {settings.model_type} architecture correctly:{''.join(failures)}")
+
+
+def _settings_of(checkpoint: Path) -> Any:
+    return transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).get_text_config()
 
 
 def _export_with(exporter: str, checkpoint: Path, folder: Path, settings: Any) -> None:
@@ -84,6 +120,7 @@ def _export_with(exporter: str, checkpoint: Path, folder: Path, settings: Any) -
     else:
         context = getattr(settings, "max_position_embeddings", _CONTEXT_IF_UNLIMITED)
         export_with_mobius(checkpoint, empty_folder(folder), context)
+        set_rope_by_layer(folder / io.GRAPH_FILE, settings)
     lengths.set_windows(folder / io.GRAPH_FILE, settings)
 
 
@@ -118,7 +155,7 @@ def adopt_decoder(graph: Path, checkpoint: Path, folder: Path, device: Device) -
     """ModelBuilder leaves settings beside its graph, and OnnxConversion none. Only float32 can be proven here."""
     model = io.load(graph)
     io.save(model, folder / io.GRAPH_FILE)
-    settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    settings = _settings_of(checkpoint)
     checks = []
     if graph.with_name(genai_config.FILE).exists():
         checks = _prove_lengths("genai_builder", settings)
@@ -144,7 +181,7 @@ def adopt_decoder(graph: Path, checkpoint: Path, folder: Path, device: Device) -
 
 def describe_tokens(checkpoint: Path, folder: Path, settings: Any) -> None:
     source = reference.load_tokenizer(checkpoint)
-    tokenizer.save(source, folder)
+    save_tokenizer(source, folder)
     config = genai_config.read(folder)
     generation = checkpoint / "generation_config.json"
     bos = getattr(settings, "bos_token_id", None) if source.bos_token_id is None else source.bos_token_id
@@ -160,7 +197,9 @@ def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (str(checkpoint), str(checkpoint), str(folder), "fp32", "cpu", os.path.join(scratch, "cache"))
         # A window-sized cache is not available on WebGPU, and one export serves every device.
-        options = builder.parse_extra_options(*arguments, ["hf_token=false", "windowed_kv_cache=false"])
+        options = builder.parse_extra_options(
+            *arguments, ["hf_token=false", "windowed_kv_cache=false", "exclude_mtp=true"]
+        )
         _spell_rope_for_builder(options["hf_details"]["hf_config"])
         with _norms_in_float32(), _local_rope_unscaled(builder.Gemma3Model):
             builder.create_model(*arguments, **options)

@@ -80,7 +80,7 @@ class ConfigureGenAI(GraphPass):
     depends_on_device = True
 
     class Options(NoOptions):
-        max_length: int | None = Field(None, gt=1, description="By default 1024 to 4096, by the size of the cache.")
+        max_length: int | None = Field(None, gt=1, description="By default 4096, or 8192 with images.")
 
     def edit(self, graph: ir.Graph, step: Step, options: Options) -> None:
         config = genai_config.read(step.graph.parent)

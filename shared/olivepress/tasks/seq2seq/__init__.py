@@ -19,6 +19,7 @@ class Seq2Seq(Text):
     parity_cases = Task.parity_cases
     checked_on = "prompts"
     calibration = Task.calibration
+    require_readable = Task.require_readable
     range_feeds = Task.range_feeds
 
     proof = lazy("proof:Seq2SeqProof")

@@ -29,6 +29,7 @@ class Text(Task):
         "decode_tokens_per_second": "New tokens a second",
     }
 
+    require_readable = lazy("tokens:require_same_tokens")
     read_samples = lazy("samples:read_samples")
     calibration = lazy("calibration:TextCalibration.for_graph")
     sample_feeds = lazy("calibration:sample_feeds")

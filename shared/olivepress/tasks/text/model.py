@@ -18,9 +18,55 @@ _TIMED_PROMPT_TOKENS = 256
 _TIMED_NEW_TOKENS = 128
 
 
-class TextModel:
-    def __init__(self, bundle: Path, model: og.Model) -> None:
+class TextReader:
+    """GenAI's tokenizer, with the steps that apps must take before it."""
+
+    def __init__(self, bundle: Path, model: og.Model | None = None) -> None:
         self._bundle = bundle
+        try:
+            self.tokenizer = og.Tokenizer(model or _config_for_tokenizer(bundle))
+        except RuntimeError as error:
+            raise OlivepressError(f"GenAI cannot load the tokenizer: {error}") from error
+
+    @functools.cached_property
+    def preparations(self) -> dict[str, Callable[[str], str]]:
+        """Read on first use: it parses the whole vocabulary, which logits and timings do not need."""
+        return tokenizer.text_preparations(self._bundle)
+
+    def encode(self, text: str) -> list[int]:
+        """With the start token, if the tokenizer has one."""
+        self.tokenizer.update_options(add_special_tokens="true")
+        try:
+            return self._ids(text)
+        finally:
+            self.tokenizer.update_options(add_special_tokens="false")
+
+    def encode_chat(self, messages: Messages, **switches: bool) -> list[int]:
+        """GenAI hands a template no variables, so `switches` are set in front of it."""
+        settings = "".join(f"{{%- set {name} = {json.dumps(is_on)} -%}}" for name, is_on in switches.items())
+        own = {"template_str": settings + tokenizer.chat_template(self._bundle)} if switches else {}
+        try:
+            text = self.tokenizer.apply_chat_template(json.dumps(messages), add_generation_prompt=True, **own)
+        except RuntimeError as error:
+            raise OlivepressError(f"The chat template refuses this conversation: {error}") from error
+        return self._ids(text)
+
+    def _ids(self, text: str) -> list[int]:
+        for prepare in self.preparations.values():
+            text = prepare(text)
+        return list(self.tokenizer.encode(text).tolist())
+
+
+def _config_for_tokenizer(folder: Path) -> og.Config:
+    """For a folder that has no graph yet."""
+    if not (folder / genai_config.FILE).exists():
+        genai_config.write(folder, {"model": {"type": "decoder", "context_length": 1}})
+    return og.Config(str(folder))
+
+
+class TextModel(TextReader):
+    def __init__(self, bundle: Path, model: og.Model) -> None:
+        super().__init__(bundle, model)
         self.model = model
         self.config = genai_config.read(bundle)
         self.provider: str = model.device_type.lower()
@@ -31,41 +77,12 @@ class TextModel:
         self.can_rewind = "vision" not in self.config["model"]
         self.images: Any = None
         """Set by a family that takes them. It has `placeholder`, `token`, `read`, `pixels`, `expand` and `tensors`."""
-        try:
-            self.tokenizer = og.Tokenizer(model)
-        except RuntimeError as error:
-            raise OlivepressError(f"GenAI cannot load the tokenizer: {error}") from error
-
-    @functools.cached_property
-    def preparations(self) -> dict[str, Callable[[str], str]]:
-        """Read on first use: it parses the whole vocabulary, which logits and timings do not need."""
-        return tokenizer.text_preparations(self._bundle)
 
     def feed(self, generator: og.Generator, ids: Sequence[int], pixels: Sequence[np.ndarray] = ()) -> None:
         if pixels:
             generator.set_inputs(self.images.tensors(ids, pixels))
         else:
             generator.append_tokens(np.array(ids, np.int32))
-
-    def encode(self, text: str) -> list[int]:
-        """With the start token, if the tokenizer has one."""
-        self.tokenizer.update_options(add_special_tokens="true")
-        try:
-            return self._ids(text)
-        finally:
-            self.tokenizer.update_options(add_special_tokens="false")
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        try:
-            text = self.tokenizer.apply_chat_template(json.dumps(messages), add_generation_prompt=True)
-        except RuntimeError as error:
-            raise OlivepressError(f"The chat template refuses this conversation: {error}") from error
-        return self._ids(text)
-
-    def _ids(self, text: str) -> list[int]:
-        for prepare in self.preparations.values():
-            text = prepare(text)
-        return list(self.tokenizer.encode(text).tolist())
 
     def generator(self, max_length: int, **search: Any) -> og.Generator:
         params = og.GeneratorParams(self.model)

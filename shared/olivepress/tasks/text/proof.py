@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
 
 from olivepress.basics.checks import Check, Verdict
-from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import say, track
 from olivepress.basics.samples import Sample
 from olivepress.checks import fidelity, reference
 from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
 from olivepress.tasks.text import logits
-from olivepress.tasks.text.model import TextModel, shared_length
-from olivepress.tasks.text.samples import AWKWARD_TEXTS, BEGINNINGS, CHATS, QUESTIONS
+from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.samples import BEGINNINGS, QUESTIONS
+from olivepress.tasks.text.tokens import token_check
 
 _FLOAT16_TOKENS = 32
 _PHRASE = 4
@@ -55,31 +54,6 @@ class TextProof(Proof):
         ours = self.tokenizer.batch_decode(replies[:REPLIES_SHOWN], skip_special_tokens=True)
         theirs = self.tokenizer.batch_decode(self.source_replies[:REPLIES_SHOWN], skip_special_tokens=True)
         return Verdict(checks, early.figures() | self.rates(model), shown_replies(self.prompts, ours, theirs))
-
-
-def token_check(model: TextModel, tokenizer: Any) -> Check:
-    texts = [*AWKWARD_TEXTS, *(f"{tokenizer.eos_token}{gap}next" for gap in ("", " ", "\n"))]
-    cases = [(repr(text), model.encode(text), reference.encode(tokenizer, text)) for text in texts]
-    for chat in CHATS if tokenizer.chat_template else ():
-        try:
-            want = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        except jinja2.TemplateError:
-            continue  # Some templates refuse a system turn.
-        try:
-            cases.append(("a rendered chat", model.encode_chat(chat), want))
-        except OlivepressError as error:
-            return Check("token ids", False, str(error))
-    for name, got, want in cases:
-        if got[:2] == [tokenizer.bos_token_id] * 2 != want[:2]:
-            return Check("token ids", False, f"{name} starts with a doubled BOS token ({tokenizer.bos_token})")
-    for name, got, want in cases:
-        if got != want:
-            start = shared_length(got, want)
-            ours, theirs = got[start : start + 4], want[start : start + 4]
-            detail = f"for {name}, GenAI gives {ours} at token {start} and transformers {theirs}"
-            return Check("token ids", False, detail)
-    caveat = f", provided that apps {' and '.join(model.preparations)}" if model.preparations else ""
-    return Check("token ids", True, f"equal to transformers' on {len(cases)} awkward texts and chats{caveat}")
 
 
 def stop_token_check(model: TextModel, stops: list[int], tokenizer: Any) -> Check:

@@ -12,6 +12,7 @@ AWKWARD_TEXTS = (
     "Hello, world!",
     "  two spaces in front,\ttab, and\n\n\nblank lines  ",
     "In 2024 it cost $1,234,567.89 (or 3.14e10).",
+    "Total:  12 of   7\n    4 items",
     "日本語と中文、그리고 한국어",
     "Thumbs up 👍🏽 and a family 👨‍👩‍👧",
     "naïve café, cafe\u0301, Ångström",
@@ -30,6 +31,18 @@ CHATS: tuple[Messages, ...] = (
         {"role": "user", "content": "Name a fruit."},
         {"role": "assistant", "content": "<think>\nAny will do.\n</think>\n\nA pear."},
         {"role": "user", "content": "Another."},
+    ],
+)
+_PLACE = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's sky", "parameters": _PLACE}}]
+_ASKED = {"role": "user", "content": "Is it raining in Oslo?"}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+TOOL_CHATS: tuple[list[dict[str, Any]], ...] = (
+    [_ASKED],
+    [
+        _ASKED,
+        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+        {"role": "tool", "name": "weather", "tool_call_id": _CALL["id"], "content": "Light rain"},
     ],
 )
 QUESTIONS = (
