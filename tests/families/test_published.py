@@ -182,7 +182,7 @@ LONGROPE = PUBLISHED["phi4"].config["rope_scaling"] | {"original_max_position_em
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "cpmant", "architectures": ["CpmAntForCausalLM"]}, "does not know"),
+        ({"model_type": "cpmant", "architectures": ["CpmAntForCausalLM"], "rope_scaling": None}, "does not know"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq, 3 bits"),
         pytest.param({"rope_scaling": LONGROPE, "head_dim": 48}, "No exporter", marks=pytest.mark.slow),
         ({"template": "{{ messages[0].content | wordwrap(5) }}"}, "token ids"),

@@ -174,7 +174,7 @@ class Program:
                 results = use(matrix, fetch(*self._operands(node)))
             elif experts.is_mixture(node):
                 operands = [self._routed(value, weights) or (value and fetch(value)) for value in node.inputs]
-                results = mix_experts(*operands, **attrs)
+                results = mix_experts(*operands[: experts.DOWN_BIAS + 1], **attrs)
             elif node.op_type == "If":
                 branch = attrs["then_branch" if fetch(edit.operand(node, 0)) else "else_branch"]
                 self._run_nodes([inner for inner in branch if inner.op_type != "Constant"], values, weights)
