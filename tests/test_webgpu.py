@@ -1,5 +1,6 @@
 """GPU bundles in true float16. These fail, not skip, when there is no adapter."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,10 @@ import tiny_cnn
 from conftest import copy_recipe
 from graphs import save_overflowing
 from olivepress import CheckFailed
+from olivepress.basics.devices import CPU, WEBGPU
+from olivepress.runtime import providers
+from olivepress.tasks.text.model import TextModel
+from published import save_published
 from tiny import save_overflowing_llama, save_seq2seq
 from tiny_qwen3_asr import save_qwen
 
@@ -24,6 +29,15 @@ def test_gpu_bundles_run_in_float16(kind, device, recipe, checkpoint, tmp_path):
     verdict = olivepress.verify(made.path, checkpoint(kind), samples=_short_text(tmp_path), provider="webgpu")
     assert verdict.passed and verdict.figures["provider"] == "webgpu"
     assert verdict.figures["kl"] < 2 * made.manifest.figures["kl"]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-moe", "phi4"])
+def test_hybrids_experts_and_longrope_give_the_same_logits_as_on_the_cpu(name, recipe, tmp_path):
+    made = olivepress.build(recipe, "webgpu", model=save_published(tmp_path / "model", name), output=tmp_path / "out")
+    ids = list(range(20, 40))
+    models = (TextModel(made.path, providers.load_on(made.path, device)) for device in (WEBGPU, CPU))
+    got, want = (np.stack(list(model.logits_from(model.greedy(32), ids, 16))) for model in models)
+    assert (got - want).std() < 0.1 * want.std()
 
 
 @pytest.mark.parametrize("device", ["webgpu", "cuda"])

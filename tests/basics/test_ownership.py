@@ -83,7 +83,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(path, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("sent"))
     monkeypatch.setattr("huggingface_hub.HfApi", lambda: pytest.fail("sent"))
     for command in (olivepress.new, lambda _, model: olivepress.run(model, "Hi")):
-        with pytest.raises(UsageError, match=r"not a folder|not a bundle"):
+        with pytest.raises(UsageError, match=r"not a folder|not a bundle|is in GGUF"):
             command("mine", path)
     assert hub_id("acme/model") == "acme/model" and hub_id("hf://trained/model") == "trained/model"
 

@@ -20,8 +20,12 @@ from olivepress.tasks.text import TASK, calibration
 from stock import assert_follows_source
 from tiny import ARCHITECTURES, save_checkpoint
 
+QUICK = ("llama", "gemma3_text", "phi3", "gpt2", "gpt_neox")
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.slow) for kind in ARCHITECTURES]
+)
 def test_every_architecture_builds(kind, recipe, checkpoint, tmp_path):
     made = olivepress.build(recipe, model=checkpoint(kind), output=tmp_path / "out")
     assert_follows_source(made.path, checkpoint(kind))

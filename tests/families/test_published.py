@@ -54,8 +54,7 @@ def test_it_builds_and_follows_its_source(name, recipe, tmp_path):
     assert "cannot render tools" not in (made.path / "chat_template.jinja").read_text("utf-8")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", "lfm2", "qwen3-moe", "granite3-moe", "gpt-oss"])
+@pytest.mark.parametrize("name", cases(["qwen3.5", "lfm2", "qwen3-moe", "granite3-moe", "gpt-oss"]))
 def test_calibration_runs_the_model_that_transformers_runs(name, tmp_path):
     checkpoint = save_published(tmp_path / "model", name)
     export.export_decoder(checkpoint, tmp_path / "export")
@@ -218,7 +217,7 @@ def test_none_is_refused_while_its_weights_are_not_there(name, tmp_path):
 )
 def test_a_large_cache_grows_and_is_not_cut_short(layers, device, has_images, length, is_allocated_up_front):
     decoder = {"filename": "", "num_hidden_layers": layers, "num_key_value_heads": 32, "head_size": 64}
-    model = {"context_length": 32768, "decoder": decoder} | ({"vision": {}} if has_images else {})
+    model = {"context_length": 32768, "decoder": decoder | {"inputs": ["inputs_embeds"] * has_images}}
     config = {"model": model, "search": {"past_present_share_buffer": True}}
     genai_config.set_device(config, device)
     genai_config.set_max_length(config, 4)

@@ -117,7 +117,7 @@ def set_max_length(config: Config, bytes_per_value: int, wanted: int | None = No
     if wanted is not None and wanted > context:
         raise UsageError(f"max_length {wanted} is more than the model's context of {context} tokens.")
     per_token = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]
-    length = wanted or min(_IMAGE_LENGTH if "vision" in config["model"] else _TEXT_LENGTH, context)
+    length = wanted or min(_IMAGE_LENGTH if "inputs_embeds" in decoder["inputs"] else _TEXT_LENGTH, context)
     config["search"]["max_length"] = length
     if device_of(config) is CPU and length * per_token * bytes_per_value > _CACHE_BYTES:
         config["search"]["past_present_share_buffer"] = False

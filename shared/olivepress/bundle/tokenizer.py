@@ -12,11 +12,8 @@ MODEL = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 FILES = (MODEL, CONFIG, TEMPLATE)
-_GENERIC = "TokenizersBackend"
 _SPACE = "▁"
 _DOUBLING = ", also before a space"
-_KNOWN_TO_GENAI = re.compile("(CLIP|CodeGen|CodeLlama|Gemma|GPT2|GPTNeoX|Llama|Qwen2|Whisper)Tokenizer(Fast)?")
-"""Of the classes for BPE. It refuses others, although tokenizer.json says all that it needs."""
 
 
 def save(tokenizer: Any, folder: Path) -> None:
@@ -29,16 +26,12 @@ def save(tokenizer: Any, folder: Path) -> None:
     ids = tokenizer("a").input_ids
     # Left unsaid, GenAI guesses these from the class name.
     added = {"add_bos_token": ids[0] == tokenizer.bos_token_id, "add_eos_token": ids[-1] == tokenizer.eos_token_id}
-    config = read_json(folder / CONFIG) | added
+    write_json(folder / CONFIG, read_json(folder / CONFIG) | added)
     model = read_json(folder / MODEL)
-    is_bpe = model["model"]["type"] == "BPE"
-    if is_bpe and not _KNOWN_TO_GENAI.fullmatch(config["tokenizer_class"]):
-        config["tokenizer_class"] = _GENERIC
-    write_json(folder / CONFIG, config)
     if _space_scheme(model) in ("first", "never") and _adds_spaces(model):
         # On seeing this step, GenAI puts a space after every special token, and so into every chat turn.
         model["decoder"]["decoders"] = [step for step in _steps(model, "decoder") if step["type"] != "Strip"]
-    if is_bpe and [step.get("split") for step in _steps(model, "pre_tokenizer")] == [False]:
+    if model["model"]["type"] == "BPE" and [step.get("split") for step in _steps(model, "pre_tokenizer")] == [False]:
         _cut_only_before_spaces(model, doubles_space=tokenizer(" a").input_ids != ids)
     if _space_scheme(model):
         write_json(folder / MODEL, model)

@@ -17,12 +17,14 @@ LARGEST = float(np.finfo(np.float16).max)
 SAFE_MAGNITUDE = LARGEST / 4
 # An attribute sets the type of their output.
 _SELF_TYPED = ("ConstantOfShape", "EyeLike", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+# Inputs of ONNX Runtime's own operators, which have no schema in ONNX.
+_ALWAYS_FULL = {"LinearAttentionGate": (1, 2)}
 
 
 def takes_half(node: ir.Node, index: int) -> bool:
     """By ONNX's schema. Resize, for one, wants its scales in float32."""
     if node.domain or not onnx.defs.has(node.op_type):
-        return True
+        return index not in _ALWAYS_FULL.get(node.op_type, ())
     formal = onnx.defs.get_schema(node.op_type).inputs
     return "tensor(float16)" in formal[min(index, len(formal) - 1)].types
 

@@ -173,8 +173,9 @@ class Program:
                 use = weights.look_up if node is matrix.lookup else weights.multiply
                 results = use(matrix, fetch(*self._operands(node)))
             elif experts.is_mixture(node):
-                operands = [self._routed(value, weights) or (value and fetch(value)) for value in node.inputs]
-                results = mix_experts(*operands[: experts.DOWN_BIAS + 1], **attrs)
+                used = node.inputs[: experts.DOWN_BIAS + 1]
+                operands: list[Any] = [self._routed(value, weights) or (value and fetch(value)) for value in used]
+                results = mix_experts(*operands, **attrs)
             elif node.op_type == "If":
                 branch = attrs["then_branch" if fetch(edit.operand(node, 0)) else "else_branch"]
                 self._run_nodes([inner for inner in branch if inner.op_type != "Constant"], values, weights)

@@ -22,14 +22,30 @@ def _gates(a: Tensor, shift: Tensor, scale: Tensor, b: Tensor) -> tuple[Tensor, 
 
 
 def _gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, _: Any, decay: Tensor, beta: Tensor, **attrs: Any) -> Tensor:
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-
+    """A chunk of tokens at a time: their updates of the state depend on one another through a triangular system."""
     heads = attrs["kv_num_heads"]
     size = q.shape[-1] // attrs["q_num_heads"]
     q, k = (x.unflatten(-1, (-1, size)).repeat_interleave(heads * size // x.shape[-1], 2) for x in (q, k))
-    # transformers always divides the queries by the root of their size.
-    q = q * (attrs["scale"] * size**0.5 if attrs.get("scale") else 1)
-    return torch_chunk_gated_delta_rule(q, k, v.unflatten(-1, (heads, -1)), decay, beta, _CHUNK)[0].flatten(2)
+    sequences = (
+        q * (attrs.get("scale") or size**-0.5),
+        k,
+        v.unflatten(-1, (heads, -1)),
+        decay[..., None],
+        beta[..., None],
+    )
+    chunks = (x.float().transpose(1, 2).split(_CHUNK, 2) for x in sequences)
+    state = torch.zeros(len(v), heads, size, v.shape[-1] // heads, device=v.device)
+    outputs = []
+    for queries, keys, values, decays, rates in zip(*chunks, strict=True):
+        faded = decays.cumsum(2)
+        between = (faded - faded.mT).tril().exp().tril()
+        wanted = rates * (values - faded.exp() * keys @ state)
+        coupling = rates * keys @ keys.mT * between
+        updates = torch.linalg.solve_triangular(coupling, wanted, upper=False, unitriangular=True)
+        outputs.append(faded.exp() * queries @ state + (queries @ keys.mT * between) @ updates)
+        last = faded[:, :, -1:]
+        state = last.exp() * state + (keys * (last - faded).exp()).mT @ updates
+    return torch.cat(outputs, 2).transpose(1, 2).flatten(2)
 
 
 def _gated_norm(x: Tensor, gain: Tensor, gate: Tensor, *, activation: str = "silu", epsilon: float = 1e-5) -> Tensor:

@@ -10,7 +10,7 @@ import jinja2
 
 from olivepress.basics.checks import Check, require
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import read_text, write_text
+from olivepress.basics.files import read_json, read_text, write_json, write_text
 from olivepress.basics.progress import say
 from olivepress.bundle import tokenizer as tokenizer_files
 from olivepress.checks import reference
@@ -26,11 +26,22 @@ _REFUSE_TOOLS = (
 
 def save_tokenizer(source: Any, folder: Path) -> None:
     """Where GenAI would render tools wrongly, the template refuses them. Plain chats are unaffected."""
-    tokenizer_files.save(source, folder)
+    reader = _saved(source, folder)
     template = folder / tokenizer_files.TEMPLATE
-    if template.exists() and "tool" in read_text(template) and not _renders_tools(TextReader(folder), source):
+    if template.exists() and "tool" in read_text(template) and not _renders_tools(reader, source):
         say("GenAI cannot render this model's tools, so the bundle's chat template refuses them")
         write_text(template, _REFUSE_TOOLS + read_text(template))
+
+
+def _saved(source: Any, folder: Path) -> TextReader:
+    tokenizer_files.save(source, folder)
+    try:
+        return TextReader(folder)
+    except OlivepressError:
+        # GenAI refuses a class that is not on its list, although tokenizer.json says all that it needs.
+        settings = folder / tokenizer_files.CONFIG
+        write_json(settings, read_json(settings) | {"tokenizer_class": "TokenizersBackend"})
+        return TextReader(folder)
 
 
 def _renders_tools(reader: TextReader, source: Any) -> bool:
@@ -50,8 +61,7 @@ def _renders_tools(reader: TextReader, source: Any) -> bool:
 def require_same_tokens(checkpoint: Path) -> None:
     source = reference.load_tokenizer(checkpoint)
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer_files.save(source, Path(scratch))
-        require([token_check(TextReader(Path(scratch)), source)], "The tokenizer in GenAI")
+        require([token_check(_saved(source, Path(scratch)), source)], "The tokenizer in GenAI")
 
 
 def token_check(model: TextReader, tokenizer: Any) -> Check:
