@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 
 import olivepress
+from conftest import editing
 from mock_hub import REPO
 from olivepress.checks import reference
 from olivepress.families.decoder import lengths
@@ -193,3 +194,17 @@ def test_the_language_model_is_taken_out_of_gemma3(has_published_names, tmp_path
     whole.save_pretrained(source, save_original_format=has_published_names)
     export, _ = exported(source_of(str(source)))
     assert logits_gap(source, export, 100) < 2e-3
+
+
+@pytest.mark.slow
+def test_an_adapters_licence_goes_beside_that_of_its_base(adapter, checkpoint, recipe, tmp_path):
+    base = shutil.copytree(checkpoint(), tmp_path / "base")
+    given = shutil.copytree(adapter[0], tmp_path / "given")
+    with editing(given / "adapter_config.json") as settings:
+        settings["base_model_name_or_path"] = str(base)
+    for folder, licence in ((base, "mit"), (given, "cc-by-nc-4.0")):
+        (folder / "LICENSE.txt").write_text(licence)
+        (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+    bundle = olivepress.build(recipe, model=given, output=tmp_path / "out").path
+    assert [(bundle / name).read_text() for name in ("LICENSE.txt", "LICENSE-adapter.txt")] == ["mit", "cc-by-nc-4.0"]
+    assert "the adapter's: cc-by-nc-4.0" in (bundle / "README.md").read_text("utf-8")

@@ -133,7 +133,11 @@ def test_a_chat_keeps_its_image_and_the_documented_app_works(exact, built):
     result = cli("run", exact, "--image", photo, "--max-new-tokens", 3, "--json", input="One\nTwo\n")
     first, second = map(json.loads, result.stdout.splitlines())
     assert second["prompt_tokens"] > first["prompt_tokens"] > 4 * 3
-    assert run_card(exact, home).strip()
+    growing = shutil.copytree(exact, home / "growing/bundle")
+    with editing(growing / "genai_config.json") as config:
+        assert config["search"]["max_length"] == min(8192, config["model"]["context_length"])
+        config["search"]["past_present_share_buffer"] = False
+    assert run_card(growing, growing.parent).strip() == run_card(exact, home).strip() != ""
     for bundle, prompt, image, problem in [
         (exact, "Say [IMG]", photo, "cannot be part of a prompt"),
         (exact, "Hi", exact / "genai_config.json", "cannot be read as an image"),

@@ -220,7 +220,7 @@ def test_a_large_cache_grows_and_is_not_cut_short(layers, device, has_images, le
     model = {"context_length": 32768, "decoder": decoder | {"inputs": ["inputs_embeds"] * has_images}}
     config = {"model": model, "search": {"past_present_share_buffer": True}}
     genai_config.set_device(config, device)
-    genai_config.set_max_length(config, 4)
+    genai_config.set_max_length(config)
     assert config["search"] == {"max_length": length, "past_present_share_buffer": is_allocated_up_front}
 
 
@@ -229,9 +229,12 @@ def test_a_large_cache_grows_and_is_not_cut_short(layers, device, has_images, le
 def test_a_growing_cache_gives_the_same_replies(name, recipe, tmp_path):
     made = olivepress.build(recipe, model=save_published(tmp_path / "model", name), output=tmp_path / "out")
     replies = []
-    for is_shared in (True, False):
+    # With the last length, the cache counts as large, and a chat shares one of the size that it needs.
+    for is_shared, length in ((True, 4096), (False, 4096), (False, 2**21)):
         with editing(made.path / "genai_config.json") as config:
-            config["search"]["past_present_share_buffer"] = is_shared
+            config["search"] |= {"past_present_share_buffer": is_shared, "max_length": length}
+            config["model"]["context_length"] = length
+        assert genai_config.can_share_cache(made.path) == (length > 4096)
         chat = olivepress.chat(made.path, max_new_tokens=12, temperature=0)
         replies.append(["".join(chat.stream(prompt)) for prompt in ("Name a fruit.", "Another.")])
-    assert replies[0] == replies[1] and any(replies[0])
+    assert replies[0] == replies[1] == replies[2] and any(replies[0])

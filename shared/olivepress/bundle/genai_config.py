@@ -20,6 +20,7 @@ _TEXT_LENGTH = 4096
 # A full-size image alone takes up to 3,080 tokens.
 _IMAGE_LENGTH = 8192
 _CACHE_BYTES = 512 * 2**20
+_FLOAT32_BYTES = 4
 _PLAIN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 
@@ -94,11 +95,9 @@ def set_sampling(config: Config, generation_config: Config) -> None:
 
 
 def fit_decoder(config: Config, graph: ir.Graph, device: Device, max_length: int | None) -> None:
-    cache_type = graph.outputs[-1].dtype
-    assert cache_type is not None
     sync_inputs(config["model"]["decoder"], graph)
     set_device(config, device)
-    set_max_length(config, int(cache_type.itemsize), max_length)
+    set_max_length(config, max_length)
 
 
 def sync_inputs(section: Config, graph: ir.Graph) -> None:
@@ -110,14 +109,28 @@ def sync_inputs(section: Config, graph: ir.Graph) -> None:
         raise OlivepressError(f"GenAI cannot feed the graph's input {min(unknown)}.")
 
 
-def set_max_length(config: Config, bytes_per_value: int, wanted: int | None = None) -> None:
+def set_max_length(config: Config, wanted: int | None = None) -> None:
     """GenAI allocates a shared cache in full before the first token. One too large for a phone grows instead."""
     decoder = config["model"]["decoder"]
     context = config["model"]["context_length"]
     if wanted is not None and wanted > context:
         raise UsageError(f"max_length {wanted} is more than the model's context of {context} tokens.")
-    per_token = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]
     length = wanted or min(_IMAGE_LENGTH if "inputs_embeds" in decoder["inputs"] else _TEXT_LENGTH, context)
     config["search"]["max_length"] = length
-    if device_of(config) is CPU and length * per_token * bytes_per_value > _CACHE_BYTES:
+    if _is_cache_large(config):
         config["search"]["past_present_share_buffer"] = False
+
+
+def _is_cache_large(config: Config) -> bool:
+    decoder = config["model"]["decoder"]
+    per_token = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * decoder["head_size"]
+    return device_of(config) is CPU and config["search"]["max_length"] * per_token * _FLOAT32_BYTES > _CACHE_BYTES
+
+
+def can_share_cache(bundle: Path) -> bool:
+    """Whether sharing is off only for the cache's size. It is faster, for a caller that sets its own max_length."""
+    config = read(bundle)
+    if config["search"].get("past_present_share_buffer"):
+        return False
+    graph = bundle / config["model"]["decoder"]["filename"]
+    return _is_cache_large(config) and b"GroupQueryAttention" in graph.read_bytes()

@@ -12,6 +12,7 @@ import onnxruntime_genai as og
 
 from olivepress.basics.errors import UsageError
 from olivepress.basics.samples import Messages, require_prompt
+from olivepress.bundle import genai_config
 from olivepress.tasks.text.model import TextModel, shared_length
 
 # GenAI makes the keys anew when a reply passes this length, but not when a prompt jumps over it.
@@ -27,7 +28,8 @@ class Conversation:
         require_prompt(system or "", model.context)
         self._model = model
         self._max_new_tokens = max_new_tokens
-        self._search = search
+        can_share = genai_config.can_share_cache(model.bundle)
+        self._search = search | ({"past_present_share_buffer": True} if can_share else {})
         self._opening: Messages = [] if system is None else [{"role": "system", "content": system}]
         self._turns: Messages = []
         self._images: list[list[np.ndarray]] = []

@@ -22,7 +22,7 @@ class TextReader:
     """GenAI's tokenizer, with the steps that apps must take before it."""
 
     def __init__(self, bundle: Path, model: og.Model | None = None) -> None:
-        self._bundle = bundle
+        self.bundle = bundle
         try:
             self.tokenizer = og.Tokenizer(model or _config_for_tokenizer(bundle))
         except RuntimeError as error:
@@ -31,7 +31,7 @@ class TextReader:
     @functools.cached_property
     def preparations(self) -> dict[str, Callable[[str], str]]:
         """Read on first use: it parses the whole vocabulary, which logits and timings do not need."""
-        return tokenizer.text_preparations(self._bundle)
+        return tokenizer.text_preparations(self.bundle)
 
     def encode(self, text: str) -> list[int]:
         """With the start token, if the tokenizer has one."""
@@ -44,7 +44,7 @@ class TextReader:
     def encode_chat(self, messages: Messages, **switches: bool) -> list[int]:
         """GenAI hands a template no variables, so `switches` are set in front of it."""
         settings = "".join(f"{{%- set {name} = {json.dumps(is_on)} -%}}" for name, is_on in switches.items())
-        own = {"template_str": settings + tokenizer.chat_template(self._bundle)} if switches else {}
+        own = {"template_str": settings + tokenizer.chat_template(self.bundle)} if switches else {}
         try:
             text = self.tokenizer.apply_chat_template(json.dumps(messages), add_generation_prompt=True, **own)
         except RuntimeError as error:
