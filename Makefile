@@ -17,14 +17,15 @@ flag = $(if $(call given,$(1)),$(2)=$(call quoted,$(value $(1))))
 word_of = $(if $(call given,$(1)),$(call quoted,$(value $(1))),$(2))
 switch = $(if $(call given,$(1)),$(if $(filter 1 yes true,$(value $(1))),$(2)))
 FLAGS = $(call flag,MODEL,--model) $(call flag,OUTPUT,--output) $(call flag,SAMPLES,--samples) \
-	$(call flag,MAX_SIZE,--max-size) $(call flag,EFFORT,--effort) $(call flag,MAX_KL,--max-kl)
+	$(call flag,MAX_SIZE,--max-size) $(call flag,EFFORT,--effort) $(call flag,MAX_KL,--max-kl) \
+	$(call flag,MAX_DROP,--max-drop)
 unexport MODEL OUTPUT SAMPLES NAME FROM BUNDLE REPO ARCHIVE CSV
 
 .PHONY: help all setup requirements new publish lint test test-slow test-webgpu bench bench-speech $(RECIPES) $(TARGETS) $(RECIPES:=-parity)
 
 help:
 	@echo "make RECIPE or RECIPE-DEVICE   build a bundle; recipes: $(RECIPES); devices: $(DEVICES)"
-	@echo "    options: MODEL= OUTPUT= SAMPLES= MAX_SIZE= EFFORT= MAX_KL="
+	@echo "    options: MODEL= OUTPUT= SAMPLES= MAX_SIZE= EFFORT= MAX_KL= MAX_DROP="
 	@echo "make all                       every recipe for every device; options: EFFORT= DEVICE="
 	@echo "make RECIPE-parity             rank float16 recipes; options: MODEL= SAMPLES= CSV= OVERWRITE=1"
 	@echo "make new NAME= MODEL=          copy a recipe; option: FROM="

@@ -24,6 +24,8 @@ class Verdict:
     checks: list[Check]
     figures: dict[str, Any] = field(default_factory=dict)
     replies: list[dict[str, str]] = field(default_factory=list)
+    flips: list[dict[str, str]] = field(default_factory=list)
+    """The questions that only one of bundle and source gets right."""
 
     @property
     def passed(self) -> bool:

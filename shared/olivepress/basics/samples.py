@@ -123,6 +123,8 @@ def _parse(folder: Path, row: Any) -> Example:
         given[0],
         {"reference": None if reference is None else str(reference), "language": fields.get("language")},
     )
+    if not (fields[kind].strip() if isinstance(fields[kind], str) else fields[kind] not in ([], {})):
+        raise ValueError(f"its {kind} is empty.")
     if kind in _INPUTS[:3]:
         return Example(fields[kind], **rest)  # type: ignore[arg-type]
     return Example(**{kind: file_beside(folder, str(fields[kind]), kind)}, **rest)  # type: ignore[arg-type]

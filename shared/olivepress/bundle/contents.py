@@ -63,6 +63,18 @@ def is_float32(bundle: Path) -> bool:
     return {tensor.dtype for tensor in matrices[:16]} | {output.dtype for output in outputs} == {ir.DataType.FLOAT}
 
 
+def narrowest_bits(bundle: Path) -> int:
+    """Of its products' weights. 0 where they are integers of another scheme, whose error its bits do not tell."""
+    graphs = [tree.parse(bundle / name).graph for name in graph_names(bundle)]
+    nodes = [node for graph in graphs for node in graph.all_nodes()]
+    if any(re.search("Quantize[LM]|Integer|QLinear", node.op_type, re.IGNORECASE) for node in nodes):
+        return 0
+    widths = {"MatMulNBits": "bits", "GatherBlockQuantized": "bits", "QMoE": "expert_weight_bits"}
+    return min(
+        (node.attributes.get_int(widths[node.op_type], 4) for node in nodes if node.op_type in widths), default=16
+    )
+
+
 def settings_files(folder: Path, others: Sequence[str] = ()) -> list[str]:
     names = [plain.FILE if plain.is_plain(folder) else genai_config.FILE, *tokenizer.FILES, *others]
     return [name for name in names if (folder / name).exists()]

@@ -22,7 +22,7 @@ _IMAGE_LENGTH = 8192
 _CACHE_BYTES = 512 * 2**20
 _FLOAT32_BYTES = 4
 _PLAIN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
-_SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
+SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
 
 
 def read(bundle: Path) -> Config:
@@ -90,7 +90,7 @@ def stop_ids(config: Config) -> list[int]:
 
 def set_sampling(config: Config, generation_config: Config) -> None:
     """The checkpoint's own settings, and transformers' defaults where it has none."""
-    for key, default in _SAMPLING_DEFAULTS.items():
+    for key, default in SAMPLING_DEFAULTS.items():
         config["search"][key] = default if generation_config.get(key) is None else generation_config[key]
 
 

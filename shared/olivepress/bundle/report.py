@@ -17,6 +17,7 @@ from olivepress.basics.files import write_text
 from olivepress.basics.ownership import output_file, write_output
 from olivepress.bundle import contents
 from olivepress.bundle.manifest import Manifest
+from olivepress.bundle.verdict import verdict_in_words
 
 if TYPE_CHECKING:
     from olivepress.interfaces.task import Task
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
 FILE = "report.html"
 OURS = "#556b2f"
 _TENSORS_SHOWN = 8
+_SMALLEST_SHOWN = 10_000
 
 
 def write(bundle: Path, manifest: Manifest, task: Task) -> None:
     quantized = manifest.quantization
     tensors = contents.tensors_by_size(bundle)
     floats = [tensor for tensor in tensors if tensor.dtype.is_floating_point() and ".scales" not in str(tensor.name)]
+    worth_showing = max(_SMALLEST_SHOWN, manifest.figures["megabytes"] * 1e6 / 1000)
     page = render(
         "bundle",
         made=manifest,
@@ -37,8 +40,8 @@ def write(bundle: Path, manifest: Manifest, task: Task) -> None:
         matrices=quantized.get("matrices", []),
         curve=quantized.get("curve") and Markup(svg(lambda axes: _draw_curve(axes, quantized, manifest.figures))),
         bits=quantized and Markup(svg(lambda axes: _draw_bits(axes, quantized["matrices"]))),
-        largest=tensors[:_TENSORS_SHOWN],
-        unquantized=floats[:_TENSORS_SHOWN],
+        unquantized=[tensor for tensor in floats if tensor.nbytes >= worth_showing][:_TENSORS_SHOWN],
+        verdict=verdict_in_words(manifest, task),
     )
     write_text(bundle / FILE, page)
 
@@ -53,7 +56,7 @@ def write_search(path: Path, results: dict[str, Any]) -> Path:
     def draw(axes: Axes) -> None:
         if "curve" in results:
             axes.plot(*zip(*results["curve"], strict=True), "o-", color=OURS)
-            axes.set(xlabel="MB", ylabel="KL from float32, in nats", ylim=(0, None))
+            axes.set(xlabel="MB", ylabel=f"{results['loss']} from float32", ylim=(0, None))
         else:
             metric = results["primary_metric"]
             names = ("quantized", "final", "fp32")

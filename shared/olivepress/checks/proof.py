@@ -1,5 +1,6 @@
 """The course of every task's checks: record the source, load the bundle, and compare."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from olivepress.basics.cache import scratch_folder
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.devices import CPU
 from olivepress.basics.files import copy_plain, files_in
+from olivepress.basics.source import GIVEN_GRAPH, weight_files
 from olivepress.bundle import contents, plain
 from olivepress.graph import io
 from olivepress.graph.float16 import HALF, emulate
@@ -19,7 +21,7 @@ from olivepress.interfaces.family import Family
 from olivepress.runtime.ranges import value_types
 from olivepress.runtime.sessions import default_threads, is_software
 
-REPLIES_SHOWN = 3
+_REPLIES_SHOWN = 5
 
 
 @dataclass
@@ -31,6 +33,10 @@ class Proof:
     checkpoint: Path
     max_kl: float
     samples: Sequence[Any] | None = None
+    max_drop: float | None = None
+    """In percentage points of accuracy."""
+    may_show_samples: bool = True
+    """Not in a build, whose replies go into files that are published."""
 
     def record_source(self) -> None:
         """Keep what the source does, so that it never shares the memory with the bundle."""
@@ -59,11 +65,17 @@ class Proof:
     def run(self, provider: str | None = None) -> Verdict:
         self.record_source()
         memory.release()
+        return self.judge(provider)
+
+    def judge(self, provider: str | None = None) -> Verdict:
+        """Once the source is recorded, `bundle` may be set to one after another."""
         model, checks = self._load(provider)
         verdict = self.compare(model)
         verdict.checks[:0] = checks
         if verdict.figures:
             size = {"megabytes": round(contents.megabytes(self.bundle), 2)}
+            weights = weight_files(self.checkpoint) or self.checkpoint.glob(f"{GIVEN_GRAPH}*")
+            size["source_megabytes"] = round(sum(path.stat().st_size for path in weights) / 1e6, 2)
             verdict.figures = size | verdict.figures | {"provider": model.provider, "threads": default_threads()}
         return verdict
 
@@ -84,9 +96,11 @@ class Proof:
 
 
 def shown_replies(prompts: Sequence[str], ours: Sequence[str], theirs: Sequence[str]) -> list[dict[str, str]]:
-    """As many as there are prompts."""
-    rows = zip(prompts, ours, theirs, strict=False)
-    return [{"prompt": prompt, "bundle": reply, "source": original} for prompt, reply, original in rows]
+    """The first, and then those that differ most."""
+    rows = zip(prompts, ours, theirs, strict=True)
+    first, *others = ({"prompt": prompt, "bundle": reply, "source": original} for prompt, reply, original in rows)
+    others.sort(key=lambda row: difflib.SequenceMatcher(a=row["bundle"].split(), b=row["source"].split()).ratio())
+    return [first, *others][:_REPLIES_SHOWN]
 
 
 def _computes_in_half(bundle: Path) -> bool:

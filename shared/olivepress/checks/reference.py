@@ -77,6 +77,28 @@ def logits_at(model: Any, ids: Sequence[int], positions: Sequence[int]) -> np.nd
     return np.asarray((logits if len(logits) == len(positions) else logits[list(positions)]).float())
 
 
+def is_widened(model: Any) -> bool:
+    """Then each call converts all its weights, which is too slow for writing a token at a time."""
+    return any(map(parametrize.is_parametrized, model.modules()))
+
+
+@torch.inference_mode()
+def greedy_replies(
+    model: Any, prompts: Sequence[Sequence[int]], limit: int, stops: list[int], **extras: torch.Tensor
+) -> list[list[int]]:
+    """Each with its stop token if it has one."""
+    longest = max(map(len, prompts))
+    given = {
+        "input_ids": torch.tensor([[stops[0]] * (longest - len(ids)) + list(ids) for ids in prompts]),
+        "attention_mask": torch.tensor([[0] * (longest - len(ids)) + [1] * len(ids) for ids in prompts]),
+        **extras,
+    }
+    greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": limit}
+    tensors = {name: tensor.to(model.device) for name, tensor in given.items()}
+    replies = model.generate(**tensors, **greedy, eos_token_id=stops, pad_token_id=stops[0])[:, longest:].tolist()
+    return [reply[: next((end for end, token in enumerate(reply, 1) if token in stops), None)] for reply in replies]
+
+
 def stop_ids(checkpoint: Path, tokenizer: Any) -> list[int]:
     """What transformers stops at, and the tokenizer's own end token, which closes a chat turn."""
     if (checkpoint / "generation_config.json").exists():
@@ -88,13 +110,13 @@ def stop_ids(checkpoint: Path, tokenizer: Any) -> list[int]:
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
-def encode(tokenizer: Any, sample: Sample) -> list[int]:
+def encode(tokenizer: Any, sample: Sample, **chat_options: bool) -> list[int]:
     if isinstance(sample, str):
         return list(tokenizer(sample, verbose=False).input_ids)
     if not tokenizer.chat_template:
         raise OlivepressError('The samples hold "messages", but this model has no chat template. Use "text".')
     try:
-        return list(tokenizer.apply_chat_template(sample, return_dict=False))
+        return list(tokenizer.apply_chat_template(sample, return_dict=False, **chat_options))
     except jinja2.TemplateError as error:
         raise OlivepressError(f"The model's chat template refuses one of the samples: {error}") from error
 

@@ -28,6 +28,7 @@ def parser() -> argparse.ArgumentParser:
 
     samples = {"metavar": "FILE", "help": _SAMPLES}
     max_kl = {"type": positive(float), "metavar": "NATS", "help": "fail above this KL divergence from the source"}
+    max_drop = {"type": float, "metavar": "POINTS", "help": "fail if accuracy falls by more percentage points"}
     threads = {"type": positive(int), "metavar": "N", "help": "default: one for each core"}
     verb("list", verbs.list_recipes, "list the recipes")
 
@@ -42,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
     add("--max-size", type=positive(float), metavar="MB", help="make the best bundle that fits")
     add("--effort", choices=["quick", "standard", "best"], help="quick does not calibrate; best also distils")
     add("--max-kl", **max_kl)
+    add("--max-drop", **max_drop)
 
     add = verb("run", verbs.run, "use a bundle; which flags apply depends on its task", runs=True)
     add("bundle")
@@ -54,9 +56,12 @@ def parser() -> argparse.ArgumentParser:
     add("--model", metavar="ID_OR_PATH", help="the source; default: the one that the bundle names")
     add("--samples", **samples)
     add("--max-kl", **max_kl)
+    add("--max-drop", **max_drop)
 
     add = verb("bench", verbs.bench, "time bundles side by side", runs=True)
     add("bundles", nargs="+", metavar="bundle")
+    add("--model", metavar="ID_OR_PATH", help="their source, for KL and accuracy beside the speed")
+    add("--samples", **samples)
     add("--rounds", type=positive(int), metavar="N", help="default: 5")
     add("--threads", **threads)
 

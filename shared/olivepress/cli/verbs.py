@@ -12,6 +12,7 @@ from olivepress.commands.bundles import found_bundle
 from olivepress.interfaces.task import Task
 
 _COMMON_FLAGS = {"provider", "threads", "recipe"}
+_FLIPS_SHOWN = 3
 
 
 def _print_json(result: Any) -> None:
@@ -22,7 +23,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     from tabulate import tabulate
 
     short = {"_tokens_per_second": " tok/s", "_seconds_per_second": " s/s", "megabytes": "MB", "_": " "}
-    headers = {key: key for key in rows[0]}
+    headers = {key: key for row in rows for key in row}
     for long, brief in short.items():
         headers = {key: title.replace(long, brief) for key, title in headers.items()}
     print(tabulate(rows, headers))
@@ -81,7 +82,16 @@ def verify(as_json: bool, bundle: str, **options: Any) -> int:
             print("ok    " if check.passed else "FAILED", check)
         if verdict.figures:
             _print_figures(verdict.figures, family.task)
+        _print_flips(verdict.flips)
     return 0 if verdict.passed else 1
+
+
+def _print_flips(flips: list[dict[str, str]]) -> None:
+    for kind in ("lost", "gained"):
+        for flip in [flip for flip in flips if flip["flip"] == kind][:_FLIPS_SHOWN]:
+            prompt = flip["prompt"].strip().splitlines()[-1][-60:]
+            replies = f"bundle {flip['bundle'][:40]!r}, source {flip['source'][:40]!r}"
+            _print_lines({kind: f"{prompt!r} wants {flip['answer'][:40]!r}: {replies}"})
 
 
 def bench(as_json: bool, bundles: list[str], **options: Any) -> None:
@@ -120,7 +130,7 @@ def _print_search(results: dict[str, Any]) -> None:
         rows.append({"model": name, "megabytes": trial["megabytes"], "seconds": trial["seconds"], **trial["metrics"]})
     _print_table(rows)
     if kl := results.get("held_out_kl"):
-        print("KL from fp32: {quantized:.3g} fully quantized, {final:.3g} final".format(**kl))
+        print("{} from fp32: {quantized:.3g} fully quantized, {final:.3g} final".format(results["loss"], **kl))
     for name in ("quantized", "fp32"):
         comparison = results["confirmation"][f"final_against_{name}"]
         text = "{difference:+.3g} ({interval[0]:+.3g} to {interval[1]:+.3g}), which is {verdict}".format(**comparison)

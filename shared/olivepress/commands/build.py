@@ -2,12 +2,13 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from olivepress.basics import cache, memory, ownership, staging
-from olivepress.basics.checks import Check, require
+from olivepress.basics.checks import Check, Verdict, require
 from olivepress.basics.devices import CUDA, Device, device_named
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.files import cache_root, files_in, key_of, overlap, write_text, writing_to
@@ -17,6 +18,7 @@ from olivepress.basics.source import Source
 from olivepress.basics.toolchain import package_versions
 from olivepress.bundle import manifest, plain
 from olivepress.bundle.manifest import Manifest
+from olivepress.commands.bundles import CALIBRATED_ON_QUESTIONS
 from olivepress.interfaces import registry, sources
 from olivepress.interfaces.family import Family
 from olivepress.recipes import DRIVER, RecipeFolder, load_recipe
@@ -42,6 +44,8 @@ class _Request:
     family: Family
     max_kl: float
     build_key: str
+    samples: Sequence[Any]
+    max_drop: float | None
     reused: Manifest | None
     """That of the bundle whose graphs are kept."""
 
@@ -57,6 +61,7 @@ def build(
     max_kl: float | None = None,
     config_dir: str | Path | None = None,
     skip_export: bool = False,
+    max_drop: float | None = None,
 ) -> Built:
     """Build `recipe` into `output`, by default bundles/<recipe>/<device>. Raises OlivepressError on failure."""
     from olivepress.workflow import plan as planning
@@ -74,11 +79,14 @@ def build(
         source = sources.source_of(plan.main.source, plan.main.revision)
         family = plan.family(source)
         inputs = planning.named_files(contents, family.task)
+        family.task.require_scoring(max_drop)
+        given = plan.option("samples")
+        rows = family.task.read_samples(Path(given)) if given else []
         _refuse_overlap(bundle, [source.folder, source.base.folder if source.base else None, cache_root(), *inputs])
         inputs += [folder.path / DRIVER, *registry.code_files(folder.path)]
         limit = folder.recipe.max_kl_uncalibrated if plan.option("effort") == "quick" else folder.recipe.max_kl
         limit = limit if max_kl is None else max_kl
-        identity = [source.name, folder.name, contents, limit, skip_export]
+        identity = [source.name, folder.name, contents, limit, skip_export, max_drop]
         build_key = key_of(sources.cache_key(source), planning.digest_of(inputs), identity)
         with staging.claim(bundle) as destination:
             existing = _replaceable(bundle)
@@ -87,7 +95,7 @@ def build(
                 limit = max_kl or reused.max_kl
             elif existing and existing.build_key == build_key and existing.files.keys() <= files_in(bundle).keys():
                 return Built(bundle, existing, was_up_to_date=True)
-            request = _Request(folder, target, plan, source, family, limit, build_key, reused)
+            request = _Request(folder, target, plan, source, family, limit, build_key, rows, max_drop, reused)
             return Built(bundle, _make(request, destination), was_up_to_date=False)
 
 
@@ -139,7 +147,7 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
     checkpoint = sources.checkpoint_of(source)
     with destination.staged() as stage:
         steps, configs, checks = _write_graphs(request, checkpoint, destination.folder, stage)
-        verdict = family.task.proof(family, stage, checkpoint, request.max_kl).run()
+        verdict = _prove(request, stage, checkpoint)
         checks += verdict.checks
         if (max_size := request.plan.option("max_size")) and verdict.figures:
             size = verdict.figures["megabytes"]
@@ -165,6 +173,20 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
         # The user may have put something into the old bundle during the build.
         _replaceable(destination.folder)
     return made
+
+
+def _prove(request: _Request, stage: Path, checkpoint: Path) -> Verdict:
+    task = request.family.task
+    questions = task.held_out(request.samples)
+    if request.max_drop is not None and request.samples and not questions:
+        say("No sample is a question that calibration left out, so --max-drop goes by the built-in questions")
+    proof = task.proof(request.family, stage, checkpoint, request.max_kl, questions or None)
+    proof.max_drop = request.max_drop
+    proof.may_show_samples = False
+    verdict = proof.run()
+    if any(getattr(row, "is_scored", False) for row in request.samples):
+        verdict.figures[CALIBRATED_ON_QUESTIONS] = True
+    return verdict
 
 
 def _named(source: Source) -> dict[str, str]:

@@ -1,18 +1,24 @@
 """What the commands on a finished bundle share: finding it, its family and its source."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from olivepress.basics.errors import UsageError
+from olivepress.basics.progress import say
 from olivepress.basics.source import Source
 from olivepress.bundle import manifest
 from olivepress.interfaces import registry
 from olivepress.interfaces.family import Family
 from olivepress.interfaces.sources import source_of
+from olivepress.interfaces.task import Task
 from olivepress.publishing.fetch import local_bundle
 from olivepress.recipes import load_recipe, recipe_paths
 from olivepress.workflow.config import device_in, read_config
+
+CALIBRATED_ON_QUESTIONS = "calibrated_on_questions"
+"""Among a manifest's figures."""
 
 
 @contextlib.contextmanager
@@ -45,3 +51,19 @@ def source_of_bundle(folder: Path, model: str | Path | None) -> Source:
     if recorded.source["revision"].startswith("local-"):
         raise UsageError(f"{folder} was built from {name}, which is not on the Hub. Give its path with --model.")
     return Source(name, recorded.source["revision"])
+
+
+def unseen_samples(folders: Sequence[Path], task: Task, samples: str | Path | None) -> Sequence[Any] | None:
+    """Without the questions that one of these bundles may have been calibrated on."""
+    if samples is None:
+        return None
+    rows = task.read_samples(Path(samples).expanduser())
+    manifests = filter(None, map(manifest.read, folders))
+    if not any(made.figures.get(CALIBRATED_ON_QUESTIONS) for made in manifests):
+        return rows
+    held_out = set(map(id, task.held_out(rows)))
+    unseen = [row for row in rows if id(row) in held_out or not getattr(row, "is_scored", False)]
+    if not unseen:
+        raise UsageError("The bundle may have been calibrated on every one of these questions. Give more of them.")
+    say(f"The bundle was calibrated on questions, so only the {len(held_out)} that it cannot have seen are scored")
+    return unseen

@@ -15,6 +15,10 @@ FULL = ir.DataType.FLOAT
 LARGEST = float(np.finfo(np.float16).max)
 # Other inputs can drive a value higher than the scan saw.
 SAFE_MAGNITUDE = LARGEST / 4
+# Below this, float16 loses digits, and a GPU may round to zero.
+_SMALLEST = float(np.finfo(np.float16).smallest_normal)
+_GUARDS = ("Add", "Clip", "Max")
+_STILL_TINY = ("Cast", "Expand", "Pow", "Reciprocal", "Reshape", "Sqrt", "Unsqueeze")
 # An attribute sets the type of their output.
 _SELF_TYPED = ("ConstantOfShape", "EyeLike", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 # Inputs of ONNX Runtime's own operators, which have no schema in ONNX.
@@ -55,6 +59,24 @@ def near_overflow(graph: ir.Graph, peaks: Mapping[str, float]) -> list[str]:
         for node in convertible(graph, peaks)
         if not all(peaks.get(str(value.name), 0) < SAFE_MAGNITUDE for value in (*node.inputs, *node.outputs) if value)
     ]
+
+
+def near_underflow(graph: ir.Graph, floats: Container[str]) -> list[str]:
+    """The nodes that guard a division with a tiny epsilon, up to that division. In float16 it would be zero."""
+    candidates = convertible(graph, floats)
+    guards = [node for node in candidates if node.op_type in _GUARDS and any(map(_is_tiny, node.inputs))]
+    kept = set(guards)
+    for node in candidates:
+        makers = (value.producer() for value in node.inputs if value is not None)
+        if any(maker in kept and (maker in guards or maker.op_type in _STILL_TINY) for maker in makers if maker):
+            kept.add(node)
+    return [label(node) for node in candidates if node in kept]
+
+
+def _is_tiny(value: ir.Value | None) -> bool:
+    if value is None or not edit.is_constant(value) or edit.tensor_of(value).size != 1:
+        return False
+    return edit.tensor_of(value).dtype == FULL and 0 < abs(edit.read(value).item()) < _SMALLEST
 
 
 def convert_to_float16(

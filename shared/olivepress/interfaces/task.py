@@ -72,7 +72,11 @@ class Task:
     rate_names: tuple[str, ...]
     """The figures that `rates` measures."""
     parity_cases = 3
+    max_kl = 0.5
+    """For another tool's bundle. Plain int4 rounding of a small language model reaches 0.35."""
     takes_prompts = False
+    scores_answers = False
+    """Whether its proof heeds `max_drop`."""
 
     # For the card and the report.
     pipeline_tag: str
@@ -90,9 +94,17 @@ class Task:
     def require_readable(self, checkpoint: Path) -> None:
         """Refuse a model whose input a bundle would read wrongly. Only its settings are there yet."""
 
+    def require_scoring(self, max_drop: float | None) -> None:
+        if max_drop is not None and not (self.scores_answers and 0 <= max_drop <= 100):
+            raise UsageError("--max-drop takes 0 to 100 percentage points, and a model that answers questions.")
+
     def read_samples(self, path: Path) -> Sequence[Any]:
         """A row's fields that are paths count as part of the samples."""
         raise NotImplementedError
+
+    def held_out(self, samples: Sequence[Any]) -> Sequence[Any]:
+        """Those with an answer that calibration never uses."""
+        return []
 
     def calibration(self, graph: Path, checkpoint: Path, samples: Path | None) -> Calibration:
         raise UsageError(f"QuantizeWeights cannot calibrate a model for the task {self.name}. Use effort quick.")
@@ -141,6 +153,10 @@ class Task:
     def headlines(self, figures: Figures) -> list[tuple[str, str]]:
         """Numbers for the top of the report, with their captions."""
         raise NotImplementedError
+
+    def in_practice(self, figures: Figures) -> str:
+        """A sentence for the report, on what a user would notice."""
+        return ""
 
     def measured_over(self, figures: Figures) -> str:
         raise NotImplementedError

@@ -27,7 +27,7 @@ class Scan:
     peaks: dict[str, float]
     """Of every float32 value."""
     kept: list[str]
-    """The nodes that touch one near float16's limit."""
+    """The nodes that touch one near float16's limit, or an epsilon below it."""
     hardest_first: list[Feeds]
     makers: dict[str, str]
     """The node behind each value, whose own name may say nothing."""
@@ -53,7 +53,8 @@ def scan(graph: Path, cases: Sequence[Feeds]) -> Scan:
     hardest_first = [cases[index] for index in np.argsort(-overflows, kind="stable")]
     nodes = io.load(graph).graph
     makers = {str(output.name): label(node) for node in nodes for output in node.outputs}
-    return Scan(peaks, float16.near_overflow(nodes, peaks), hardest_first, makers)
+    kept = list(dict.fromkeys(float16.near_overflow(nodes, peaks) + float16.near_underflow(nodes, peaks)))
+    return Scan(peaks, kept, hardest_first, makers)
 
 
 def fewest_to_keep(graph: Path, ranges: Scan, already: Sequence[str], max_kl: float, **workers: Any) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from olivepress.runtime.sessions import Session
 from olivepress.search.options import Metric
 
 _LONGEST_TEXT = 2048
+_LONGEST_VECTOR = 4096
 SINGLE = "graph"
 
 
@@ -203,15 +204,19 @@ class Subject:
     """None for a single graph, whose answer is the top class of its first output."""
     use_cache: bool
     device: Device
+    gives_vectors: bool = False
+    """Then a single graph's answer is its first output, or an even sample of that."""
 
     def open(self, graphs: Sequence[Path], threads: int | None = None) -> Any:
         sessions = [Session(path, self.device, threads, spin=path is graphs[-1]) for path in graphs]
         return EncoderDecoder(sessions[0], sessions[1], self.use_cache) if self.writer else sessions[0]
 
-    def answers(self, model: Any, rows: Sequence[int], **extra: np.ndarray) -> list[list[int]]:
+    def answers(self, model: Any, rows: Sequence[int], **extra: np.ndarray) -> list[list[Any]]:
         sources = [self.sources[row] for row in rows]
         if self.writer is None:
             outputs = (model.run(feeds | extra, model.outputs[:1])[model.outputs[0]] for feeds in sources)
+            if self.gives_vectors:
+                return [_thinned(vector.ravel()).tolist() for vector in outputs]
             return [np.atleast_1d(scores).argmax(-1).ravel().tolist() for scores in outputs]
         written: dict[int, list[int]] = {}
         for places, feeds in batches(sources):
@@ -233,6 +238,12 @@ class Subject:
             result = model.generate(first, num_beams=1, return_dict_in_generate=True, **options)
             answers.append(result.sequences[0].tolist())
         return answers
+
+
+def _thinned(vector: np.ndarray) -> np.ndarray:
+    if len(vector) <= _LONGEST_VECTOR:
+        return vector
+    return vector[np.random.default_rng(0).choice(len(vector), _LONGEST_VECTOR, replace=False)]
 
 
 def teacher_forced(

@@ -1,6 +1,6 @@
 """How far a graph's outputs are from those of its float32 source."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,12 @@ from olivepress.graph.feeds import Feeds
 
 RUINED = 1000.0
 """The loss of outputs that are infinite or NaN."""
+KL = "KL"
 _QUIETEST = 1e-9
+
+
+def measure_for(outputs: Iterable[str]) -> str:
+    return KL if any("logits" in name for name in outputs) else "relative squared error"
 
 
 class Reference:
@@ -21,6 +26,7 @@ class Reference:
         floats = [name for name, array in outputs[0].items() if array.dtype.kind == "f"]
         self.names = [name for name in floats if "logits" in name][:1] or floats
         self.is_logits = any("logits" in name for name in self.names)
+        self.measure = measure_for(self.names)
         self._outputs = [
             [log_softmax(case[name]) if self.is_logits else case[name] for name in self.names] for case in outputs
         ]

@@ -42,18 +42,25 @@ def _rouge(wanted: str, got: str) -> list[float]:
     return [RougeScorer(["rougeL"], tokenizer=words).score(wanted, got)["rougeL"].fmeasure, 1]
 
 
+def _cosine(wanted: Sequence[float], got: Sequence[float]) -> list[float]:
+    lengths = np.linalg.norm(wanted) * np.linalg.norm(got)
+    is_comparable = len(wanted) == len(got) and 0 < lengths < np.inf
+    return [float(np.dot(wanted, got) / lengths if is_comparable else wanted == got), 1]
+
+
 # What is counted in each sample. The score is the ratio of the two sums, except for BLEU.
-_COUNTS: dict[str, Callable[[str, str], list[float]]] = {
+_COUNTS: dict[str, Callable[[Any, Any], list[float]]] = {
     "wer": lambda wanted, got: _errors(wanted, got, "words"),
     "cer": lambda wanted, got: _errors(wanted, got, "characters"),
     "accuracy": lambda wanted, got: [wanted.split() == got.split(), 1],
     "bleu": _bleu_counts,
     "rouge": _rouge,
+    "cosine": _cosine,
 }
 
 
 class Scores:
-    def __init__(self, metric: Metric, wanted: Sequence[str], got: Sequence[str]) -> None:
+    def __init__(self, metric: Metric, wanted: Sequence[Any], got: Sequence[Any]) -> None:
         self.metric = metric
         self.sign = -1 if metric in ("wer", "cer") else 1
         self._counts = np.array([_COUNTS[metric](*pair) for pair in zip(wanted, got, strict=True)], float)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _ANY_CASE = BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given)
 _LISTED = BeforeValidator(lambda given: list(map(str.strip, given.split(","))) if isinstance(given, str) else given)
 _DEFAULT_GROWTH = 0.15
-Metric = Literal["wer", "cer", "accuracy", "bleu", "rouge"]
+Metric = Literal["wer", "cer", "accuracy", "bleu", "rouge", "cosine"]
 
 
 class SearchLimits(BaseModel):

@@ -62,7 +62,7 @@ def run(config: SearchConfig, results: Path | None, export: Path | None, saved: 
             study = Study(config, graphs, checkpoint, examples, device, work)
             source_notes = _run_source(study) if config.model_reference != "onnx-fp32" else {}
             spared, notes = (_units_named(study, lists), {}) if lists else study.search(home / "state.json")
-            outcome: dict[str, Any] = {"format_version": FORMAT_VERSION}
+            outcome: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": _name(config, graphs)}
             outcome |= {side + _EXCLUDED: [] for side in _SIDES.values()}
             for part in graphs:
                 outcome[_SIDES[part] + _EXCLUDED] = study.choices.names(spared, f"{part}:")
@@ -78,6 +78,13 @@ def run(config: SearchConfig, results: Path | None, export: Path | None, saved: 
         write_output(results, f"{json.dumps(outcome)}\n")
         outcome["report"] = str(report.write_search(results.with_name(f"{results.stem}.report.html"), outcome))
     return outcome
+
+
+def _name(config: SearchConfig, graphs: dict[str, Path]) -> str:
+    """With no local path."""
+    if config.model_dir:
+        return Path(config.model_dir).name if Path(config.model_dir).is_absolute() else config.model_dir
+    return " and ".join(f"{path.parent.name}/{path.name}" for path in graphs.values())
 
 
 def exported_graphs(source: Source) -> dict[str, Path]:

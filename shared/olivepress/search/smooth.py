@@ -1,7 +1,7 @@
 """The default search, by teacher-forced KL. It serves every scheme: dynamic int8, static int8 and float16."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from olivepress.graph.io import constant_bytes
 from olivepress.graph.lowering import Scheme, Unit, find_units
 from olivepress.search import trials
 from olivepress.search.choices import Choices
+from olivepress.search.loss import KL, measure_for
 from olivepress.search.options import Limits
 from olivepress.search.ranking import Ranking, rank
 from olivepress.search.workers import Workers
@@ -37,9 +38,12 @@ def allow_blocks(choices: Choices, alike: Sequence[Unit], size: int, limits: Lim
 
 
 def search_smoothly(
-    workers: Workers, choices: Choices, free: Sequence[int], size: int, cases: int, limits: Limits
-) -> tuple[Ranking, dict[str, Any]]:
-    """On the first `cases` of those that were laid out. Also returns notes, whose `failure` names a missed limit."""
+    workers: Workers, choices: Choices, free: Sequence[int], size: int, cases: int, limits: Limits, measure: str = KL
+) -> tuple[Ranking, Callable[[Sequence[int]], dict[str, Any]]]:
+    """On the first `cases` of those that were laid out.
+
+    Also returns what writes the notes on the ranking's choice, or on another of its curve.
+    """
     screen = partial(mean_losses, workers, range(min(cases, trials.SCREENED)))
 
     def attempt(among: Choices) -> Ranking:
@@ -53,21 +57,27 @@ def search_smoothly(
         unrefined = replace(choices, refined={})
         if (retry := attempt(unrefined)).loss < ranking.loss:
             ranking, choices = retry, unrefined
-    failure = None
-    if ranking.ran_out_of_time:
-        failure = "the time ran out before the search was done"
-    elif ranking.loss > limits.max_loss:
-        failure = f"the KL is {ranking.loss:.3g}, above the limit of {limits.max_loss:g}"
     units = choices.priced()
-    kept = {unit: "in blocks" if unit in choices.refined else "in float32" for unit in ranking.spared}
-    sensitive = [
-        {"nodes": units[unit].names, "kl_alone": loss, "bytes": units[unit].cost, "kept": kept.get(unit)}
-        for unit, loss in list(ranking.alone.items())[: len(ranking.spared) + _OTHERS_SHOWN]
-    ]
     by_megabytes = [
         [round((size + sum(units[unit].cost for unit in spared)) / 1e6, 3), loss] for spared, loss in ranking.curve
     ]
-    notes = {"failure": failure, "kl": ranking.loss, "curve": by_megabytes, "sensitive": sensitive}
+
+    def notes(chosen: Sequence[int]) -> dict[str, Any]:
+        """`failure` names a missed limit."""
+        points = [(ranking.spared, ranking.loss), *ranking.curve]
+        spared, loss = next(point for point in points if set(choices.numbered(point[0])) == set(chosen))
+        failure = None
+        if ranking.ran_out_of_time:
+            failure = "the time ran out before the search was done"
+        elif loss > limits.max_loss:
+            failure = f"the {measure} is {loss:.3g}, above the limit of {limits.max_loss:g}"
+        kept = {unit: "in blocks" if unit in choices.refined else "in float32" for unit in spared}
+        sensitive = [
+            {"nodes": units[unit].names, "kl_alone": alone, "bytes": units[unit].cost, "kept": kept.get(unit)}
+            for unit, alone in list(ranking.alone.items())[: len(ranking.spared) + _OTHERS_SHOWN]
+        ]
+        return {"failure": failure, "loss": measure, "kl": loss, "curve": by_megabytes, "sensitive": sensitive}
+
     curve = [(choices.numbered(spared), loss) for spared, loss in ranking.curve]
     return replace(ranking, spared=choices.numbered(ranking.spared), curve=curve), notes
 
@@ -94,7 +104,9 @@ def search_graph(
     with scratch_folder() as folder:
         trials.lay_out(model.clone(), choices, cases, CPU, folder)
         with contextlib.closing(Workers(folder, None, workers, scheduler)) as pool:
-            ranking, notes = search_smoothly(pool, choices, free, size, len(cases), limits)
+            measure = measure_for(str(output.name) for output in model.graph.outputs)
+            ranking, notes_on = search_smoothly(pool, choices, free, size, len(cases), limits, measure)
+    notes = notes_on(ranking.spared)
     notes["nodes_to_exclude"] = choices.names(ranking.spared)
     notes["nodes_in_blocks"] = choices.names(ranking.spared, finer=True)
     return choices, ranking.spared, notes | {"trials": pool.trials}

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from olivepress.basics.devices import Device
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
@@ -23,6 +25,7 @@ from olivepress.graph.tree import load_graph, load_with_files
 from olivepress.search import trials
 from olivepress.search.choices import Choices
 from olivepress.search.inputs import SINGLE, Subject, inputs_for, teacher_forced
+from olivepress.search.loss import measure_for
 from olivepress.search.metrics import Scores
 from olivepress.search.options import Limits, Metric, SearchConfig
 from olivepress.search.smooth import allow_blocks, mean_losses, search_smoothly
@@ -60,9 +63,14 @@ class Study:
         order = np.random.default_rng(0).permutation(len(examples)).tolist()
         self.examples = [examples[index] for index in order]
         writer = None if SINGLE in graphs else self.inputs.writer
-        self.subject = Subject([sources[index] for index in order], writer, config.with_past, device)
-        default: Metric = self.inputs.decoded_metric if writer else "accuracy"
+        has_references = any(example.reference is not None for example in examples)
+        gives_vectors = not (writer or has_references or _ends_in_classes(first_graph))
+        default: Metric = self.inputs.decoded_metric if writer else "cosine" if gives_vectors else "accuracy"
         self.metrics = list(dict.fromkeys([config.primary_metric or (config.metrics or [default])[0], *config.metrics]))
+        if "cosine" in self.metrics and (writer or has_references or len(self.metrics) > 1):
+            raise UsageError("The metric cosine goes alone, and is for one graph whose samples have no references.")
+        ordered = [sources[index] for index in order]
+        self.subject = Subject(ordered, writer, config.with_past, device, "cosine" in self.metrics)
         held_out = 0 if config.is_two_stage else max(len(examples) // _HELD_OUT_SHARE, len(examples) - _MOST_SEARCHED)
         self.searched = range(len(examples) - held_out)
         self.held_out = range(len(self.searched), len(examples))
@@ -113,7 +121,10 @@ class Study:
         answers = self.subject.answers(model, self.searched) + self.subject.answers(model, self.held_out)
         return {"answers": answers, "seconds": time.perf_counter() - start, "texts": self.texts(answers)}
 
-    def texts(self, answers: Sequence[list[int]]) -> list[str]:
+    def texts(self, answers: Sequence[Any]) -> list[Any]:
+        """Vectors stay as they are."""
+        if self.subject.gives_vectors:
+            return list(answers)
         return [self.inputs.text(answer, self.subject.writer is not None) for answer in answers]
 
     def real(self, spared: Sequence[int]) -> dict[str, Any]:
@@ -149,11 +160,12 @@ class Study:
         limits = self.config.limits()
         joined, cases = teacher_forced(self.parts, self.subject, self.fp32["answers"], self._wiring)
         self.allow_blocks(limits)
+        measure = measure_for(str(output.name) for output in joined.graph.outputs)
         trials.lay_out(joined, self.choices, cases[: 2 * _MOST_SEARCHED], self.subject.device, folder)
         size = self.real([])["bytes"]
         free = [unit for units in self.free().values() for unit in units]
         with self._workers(folder, state) as workers:
-            ranking, notes = search_smoothly(workers, self.choices, free, size, len(self.searched), limits)
+            ranking, notes_on = search_smoothly(workers, self.choices, free, size, len(self.searched), limits, measure)
             finalists = [[], ranking.curve[len(ranking.curve) // 2][0], ranking.spared]
             lowered = [self.choices.switches(finalist) for finalist in finalists]
             unseen = mean_losses(workers, self.held_out[:_MOST_SEARCHED] or self.searched, lowered)
@@ -165,7 +177,11 @@ class Study:
             if len(finalist) < len(ranking.spared) and score.against(scores[-1])["verdict"] == "better":
                 spared = finalist
         kl = {"quantized": unseen[0], "final": unseen[finalists.index(spared)]}
-        return spared, notes | {"strategy": "kl", "held_out_kl": kl, "trials": workers.trials + workers.resumed}
+        return spared, notes_on(spared) | {
+            "strategy": "kl",
+            "held_out_kl": kl,
+            "trials": workers.trials + workers.resumed,
+        }
 
     def _in_two_stages(self, folder: Path, state: Path) -> tuple[list[int], dict[str, Any]]:
         for index, (part, whole) in enumerate(self.parts.items()):
@@ -209,6 +225,14 @@ class Study:
                 "final_against_fp32": final.against(fp32),
             },
         }
+
+
+def _ends_in_classes(graph: ir.Graph) -> bool:
+    """Otherwise the largest number of its output means nothing, as in an embedding."""
+    output = graph.outputs[0]
+    last = output.producer()
+    is_named = re.search("logit|prob|class|label|score", str(output.name), re.IGNORECASE)
+    return bool(is_named) or (last is not None and last.op_type in ("Softmax", "LogSoftmax", "ArgMax"))
 
 
 def _bytes_of(graphs: Iterable[Path]) -> int:

@@ -22,6 +22,7 @@ class Cnn(ImageFamily):
     as_source = lazy("given_models:given_source")
     require = lazy("export:require_classifier")
     export = lazy("export:export_classifier")
+    source_settings = lazy("source:stated_settings")
     load_source = lazy("source:load_source")
 
     def takes(self, config: Mapping[str, Any]) -> bool:

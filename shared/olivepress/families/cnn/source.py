@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json
 from olivepress.basics.source import GIVEN_GRAPH
 from olivepress.runtime.sessions import Session
-from olivepress.tasks.image.model import Scorer
+from olivepress.tasks.image.model import Preprocessing, Scorer
 
 _TORCHVISION = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
 
@@ -58,6 +59,14 @@ def labels(checkpoint: Path) -> list[str]:
     named = {int(index): name for index, name in config.get("id2label", {}).items()}
     count = max(named, default=-1) + 1
     return list(config.get("label_names") or [named.get(index, str(index)) for index in range(count)])
+
+
+def stated_settings(checkpoint: Path) -> dict[str, Any]:
+    """A bare ONNX file or module states neither."""
+    stated: dict[str, Any] = {"labels": names} if (names := labels(checkpoint)) else {}
+    if is_timm(checkpoint) or (checkpoint / "preprocessor_config.json").exists():
+        stated["preprocessing"] = asdict(Preprocessing.of(checkpoint))
+    return stated
 
 
 def load_graph(path: Path) -> Scorer:

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from olivepress.basics.errors import OlivepressError
+from olivepress.basics.samples import Sample
 from olivepress.checks import reference
 from olivepress.families.ministral.model import PLACEHOLDER
 from olivepress.families.ministral.settings import image_processor, source_config
@@ -27,13 +28,16 @@ class PixtralPreparer:
         self.longest_edge = config.vision_config.image_size
         self.image_processor = image_processor(checkpoint, config)
 
-    def inputs(self, images: Sequence[Image.Image], prompt: str, system: str | None = None) -> dict[str, Tensor]:
+    def inputs(self, images: Sequence[Image.Image], prompt: Sample, system: str | None = None) -> dict[str, Tensor]:
         """What PixtralProcessor does, which cannot be used without torchvision."""
         batch = self.image_processor(list(images), patch_size=self.cell, return_tensors="pt")
         sizes = torch.as_tensor(batch["image_sizes"])
         grids = ("[IMG_BREAK]".join([PLACEHOLDER * columns] * rows) for rows, columns in (sizes // self.cell).tolist())
-        turns = [{"role": "user", "content": "".join(f"{grid}[IMG_END]" for grid in grids) + prompt}]
-        chat = [{"role": "system", "content": system}, *turns] if system else turns
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+        first = next(turn for turn in chat if turn["role"] == "user")
+        first["content"] = "".join(f"{grid}[IMG_END]" for grid in grids) + first["content"]
+        if system and chat[0]["role"] != "system":
+            chat.insert(0, {"role": "system", "content": system})
         ids = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
         return {"input_ids": torch.tensor([ids]), "pixel_values": batch["pixel_values"], "image_sizes": sizes}
 

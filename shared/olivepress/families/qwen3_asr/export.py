@@ -29,6 +29,8 @@ from olivepress.tasks.speech.samples import HELD_OUT, read_clips
 
 # Its rotary tables are built while loading, and this is about ten minutes of speech.
 _LONGEST_CONTEXT = 12288
+# Two minutes of speech with their words, in a cache that a phone can allocate up front.
+_MAX_LENGTH = 2048
 
 
 def _config(checkpoint: Path) -> Any:
@@ -92,7 +94,7 @@ def write_parts(
     sections["speech"] = {"inputs": {"audio_embeds": WAVEFORM, "audio_sizes": "audio_sizes"}, "outputs": encoded}
     sections["embedding"] = {"inputs": {"input_ids": "input_ids", **encoded}, "outputs": {EMBEDS_INPUT: EMBEDS_INPUT}}
     # Before the other graphs are named: without session options of their own, they follow the decoder's.
-    genai_config.fit_decoder(config, text.graph, device, None)
+    genai_config.fit_decoder(config, text.graph, device, min(_MAX_LENGTH, sections["context_length"]))
     for name, model in zip(GRAPHS, (speech, embedding, text), strict=True):
         sections[name]["filename"] = f"{name}.onnx"
         save(model, folder / f"{name}.onnx")

@@ -118,6 +118,7 @@ class QwenModel:
     batch_size = 1
 
     def __init__(self, bundle: Path, model: og.Model, context: str = "") -> None:
+        self.bundle = bundle
         self.loaded = model
         self._decoder = TextModel(bundle, model)
         self.provider = self._decoder.provider

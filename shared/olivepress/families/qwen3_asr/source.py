@@ -1,6 +1,6 @@
 """Qwen3-ASR in PyTorch with the interface of a bundle, and how a bundle is compared with it."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import transformers
 
 from olivepress.basics.checks import Check
 from olivepress.basics.progress import track
+from olivepress.bundle import genai_config
 from olivepress.checks import fidelity, reference
+from olivepress.checks.settings import differences, generator_faults
 from olivepress.families.qwen3_asr.graphs import FEATURES, WAVEFORM
 from olivepress.families.qwen3_asr.model import QwenModel, QwenTokens
 from olivepress.quantize.program import FIRST_SCORED, Tensors, best_device
@@ -116,6 +118,14 @@ def compare(
         for pair in fidelity.teacher_forced(model.steps([clip.samples]), clip.reply, clip.logits[:limit])
     )
     return [fidelity.parity_or_kl_check(distance, max_kl, model.provider)], distance
+
+
+def setting_faults(model: QwenModel, checkpoint: Path) -> Iterator[str]:
+    config = genai_config.read(model.bundle)
+    source = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    yield from generator_faults(config, source.get_text_config().max_position_embeddings)
+    stops = {"eos_token_id": sorted(reference.stop_ids(checkpoint, reference.load_tokenizer(checkpoint)))}
+    yield from differences({"eos_token_id": sorted(genai_config.stop_ids(config))}, stops)
 
 
 def token_check(bundle: Path, model: QwenModel, recorded: Recorded) -> Check:

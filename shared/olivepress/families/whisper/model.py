@@ -34,6 +34,7 @@ _GENERATION_KEYS = (
 
 class WhisperModel:
     def __init__(self, bundle: Path, model: og.Model) -> None:
+        self.bundle = bundle
         self.model = model
         self.config = genai_config.read(bundle)["model"]
         self.provider: str = model.device_type.lower()

@@ -1,5 +1,6 @@
 """Whisper in PyTorch with the interface of a bundle, and how a bundle is compared with it."""
 
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ import transformers
 
 from olivepress.basics.checks import Check
 from olivepress.basics.progress import track
+from olivepress.bundle import genai_config, tokenizer
 from olivepress.checks import fidelity, reference
+from olivepress.checks.settings import differences, generator_faults
 from olivepress.families.whisper.assemble import FEATURES
 from olivepress.families.whisper.model import WhisperModel, WhisperTokens, generation_settings
 from olivepress.quantize.program import Tensors, best_device
@@ -141,6 +144,20 @@ def compare(
         Check(f"{prefix}encoder", bool(error <= allowed), encoded, model.provider),
         fidelity.parity_or_kl_check(distance, max_kl, model.provider),
     ], distance
+
+
+def setting_faults(model: WhisperModel, checkpoint: Path) -> Iterator[str]:
+    config = genai_config.read(model.bundle)
+    source = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    special = reference.load_tokenizer(checkpoint).get_added_vocab()
+    yield from generator_faults(config, source.max_target_positions)
+    yield from differences(
+        {"eos_token_id": genai_config.stop_ids(config)}, {"eos_token_id": [special["<|endoftext|>"]]}
+    )
+    yield from itertools.islice(differences(tokenizer.added_tokens(model.bundle), special), 2)
+    # Stock GenAI reads no such file, and other tools write none.
+    if (model.bundle / genai_config.GENERATION).exists():
+        yield from differences(generation_settings(model.bundle), generation_settings(checkpoint))
 
 
 def token_check(bundle: Path, model: WhisperModel, recorded: Recorded) -> Check:

@@ -28,6 +28,7 @@ class Image(Task):
         "top": {"type": positive(int), "metavar": "N", "help": "classes to show; default: 5"},
     }
     rate_names = ("images_per_second",)
+    max_kl = 0.15
     pipeline_tag = "image-classification"
     checked_on = "drawn pictures"
     exercised_by = "classifies a picture"
@@ -67,9 +68,11 @@ class Image(Task):
         return [model.rate()]
 
     def summary(self, figures: Figures) -> dict[str, str]:
+        from olivepress.checks.accuracy import in_words
+
         lines = {"fidelity": "KL {kl}, top-1 agreement {top1_agreement:.1%}".format(**figures)}
         if "accuracy" in figures:
-            lines["answers"] = "{accuracy:.1%} right (source: {source_accuracy:.1%})".format(**figures)
+            lines["answers"] = in_words(figures)
         rate = figures["images_per_second"]
         source_rate = figures["source_images_per_second"]
         slower = ", which is slower" if rate < source_rate else ""
@@ -78,6 +81,9 @@ class Image(Task):
     def headlines(self, figures: Figures) -> list[tuple[str, str]]:
         speed = f"images a second; source {figures['source_images_per_second']:.0f}"
         return [(f"{figures['top1_agreement']:.0%}", "same top class"), (f"{figures['images_per_second']:.0f}", speed)]
+
+    def in_practice(self, figures: Figures) -> str:
+        return "Its top class is the source's for {top1_agreement:.0%} of the drawn pictures.".format(**figures)
 
     def measured_over(self, figures: Figures) -> str:
         return f"{figures['images']} built-in pictures"
@@ -91,6 +97,10 @@ class ImageFamily(Family):
 
     def load_source(self, checkpoint: Path) -> Scorer:
         raise NotImplementedError
+
+    def source_settings(self, checkpoint: Path) -> dict[str, Any]:
+        """What the checkpoint states of `preprocessing` and `labels`, as inference.json holds them."""
+        return {}
 
     def open(self, bundle: Path, provider: str | None, threads: int | None = None, **options: Any) -> Any:
         from olivepress.runtime.sessions import device_for

@@ -1,7 +1,7 @@
 """Prepare an image as a checkpoint's own processor does, and classify it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from olivepress.bundle import plain
 from olivepress.runtime.sessions import Session
 
 _TIMED_IMAGES = 20
+_ROUNDED_SUM = 0.02
+_LEAST_PROBABILITY = 1e-7
 Scorer = Callable[[np.ndarray], list[np.ndarray]]
 """A source or a bundle: from a batch of pixels to the outputs."""
 
@@ -70,6 +72,8 @@ class Preprocessing:
             given = {"shortest_edge": given} if isinstance(given, int) else given
             return [given.get(key) or given["shortest_edge"] for key in ("height", "width")]
 
+        if settings.get("do_flip_channel_order"):
+            raise OlivepressError("This model takes its colours as blue, green and red, which is not supported.")
         given = settings.get("size", 224)
         size = sides(given)
         is_cropped = bool(settings.get("do_center_crop"))
@@ -103,6 +107,15 @@ class Preprocessing:
         return self.pixels(open_image(path))
 
 
+def class_logits(outputs: Sequence[np.ndarray]) -> np.ndarray | None:
+    """From one image's outputs, if they are one score for each class. A model may end in Softmax."""
+    if len(outputs) != 1 or outputs[0].shape[1:2] != (outputs[0].size,):
+        return None
+    scores = outputs[0].astype(np.float64).ravel()
+    are_probabilities = scores.min() >= 0 and abs(scores.sum() - 1) < _ROUNDED_SUM
+    return np.log(np.maximum(scores, _LEAST_PROBABILITY)) if are_probabilities else scores
+
+
 class Classifier:
     def __init__(self, bundle: Path, device: Device, threads: int | None = None) -> None:
         self.labels: list[str] = plain.read(bundle)["labels"]
@@ -118,9 +131,8 @@ class Classifier:
 
     def classify(self, path: Path, top: int) -> list[dict[str, Any]]:
         outputs = self.outputs(self.preprocessing.read(path))
-        if "logits" not in outputs:
+        if (logits := class_logits(list(outputs.values()))) is None:
             raise OlivepressError("This model's output is not one score for each class.")
-        logits = outputs["logits"].astype(np.float64).ravel()
         if not np.isfinite(logits).all():
             raise OlivepressError("The model's logits are infinite or NaN; does float16 overflow?")
         chances = np.exp(logits - np.logaddexp.reduce(logits))

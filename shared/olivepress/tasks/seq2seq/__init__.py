@@ -18,6 +18,8 @@ class Seq2Seq(Text):
     api = ()
     parity_cases = Task.parity_cases
     checked_on = "prompts"
+    scores_answers = False
+    held_out = Task.held_out
     calibration = Task.calibration
     require_readable = Task.require_readable
     range_feeds = Task.range_feeds

@@ -12,11 +12,14 @@ import torch
 
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.errors import UsageError
+from olivepress.basics.files import read_json
 from olivepress.basics.progress import track
 from olivepress.basics.samples import CHARACTERS_PER_TOKEN, Example, read_examples
-from olivepress.bundle.generation import task_prefixes
+from olivepress.bundle import plain
+from olivepress.bundle.generation import generation_settings, task_prefixes
 from olivepress.checks import fidelity, reference
-from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
+from olivepress.checks.proof import Proof, shown_replies
+from olivepress.checks.settings import differences, settings_check
 from olivepress.graph.feeds import DECODER_IDS
 from olivepress.runtime.encoder_decoder import source_of
 from olivepress.search.metrics import Scores
@@ -42,11 +45,19 @@ class Seq2SeqProof(Proof):
         distance = logit_distance(model, self.expected[:1], _FLOAT16_TOKENS)
         return [fidelity.kl_check("float16 arithmetic", distance, self.max_kl, model.provider)]
 
+    def _setting_faults(self) -> Iterator[str]:
+        ours = generation_settings(self.bundle)
+        yield from differences(ours, dict.fromkeys(ours) | generation_settings(self.checkpoint))
+        length = plain.read(self.bundle)["context_length"]
+        if length > (positions := read_json(self.checkpoint / "config.json").get("max_position_embeddings", length)):
+            yield f"context_length is {length}, and the source has {positions} positions"
+
     def compare(self, model: Seq2SeqBundle) -> Verdict:
         rules = model.limited_to(CHECKED_TOKENS).rules
         differing = [text for text in AWKWARD_TEXTS if model.encode(text) != self.tokenizer(text).input_ids]
         distance = logit_distance(model, self.expected)
         checks = [
+            settings_check("the length and the decoding rules", self._setting_faults()),
             Check("token ids", not differing, f"differ on {differing[0]!r}" if differing else "equal to transformers'"),
             fidelity.parity_or_kl_check(distance, self.kl_limit, model.provider),
         ]
@@ -65,7 +76,7 @@ class Seq2SeqProof(Proof):
         if references:
             for key, side in (("bleu", texts), ("source_bleu", source_texts)):
                 figures[key] = Scores("bleu", list(references.values()), [side[index] for index in references]).value
-        prompts = [example.input for example in self.examples[:REPLIES_SHOWN]]
+        prompts = [example.input for example in self.examples]
         return Verdict(checks, figures, shown_replies(prompts, texts, source_texts))
 
 

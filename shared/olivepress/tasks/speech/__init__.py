@@ -102,6 +102,9 @@ class Speech(Task):
             (f"{figures['audio_seconds_per_second']:.0f}", "s of audio a second"),
         ]
 
+    def in_practice(self, figures: Figures) -> str:
+        return "It gets {wer:.1%} of the words wrong, and the source {source_wer:.1%}.".format(**figures)
+
     def measured_over(self, figures: Figures) -> str:
         return f"{figures['tokens_compared']} tokens of built-in synthetic speech"
 

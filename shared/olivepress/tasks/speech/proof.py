@@ -1,6 +1,6 @@
 """Prove a speech bundle against its source."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +14,8 @@ from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.files import read_json
 from olivepress.basics.progress import say
 from olivepress.checks.fidelity import Distance
-from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
+from olivepress.checks.proof import Proof, shown_replies
+from olivepress.checks.settings import settings_check
 from olivepress.tasks.speech import SpeechFamily
 from olivepress.tasks.speech.decoding import Listener
 from olivepress.tasks.speech.samples import HELD_OUT, Clip, read_clips
@@ -26,6 +27,8 @@ _FLOAT16_TOKENS = 8
 _WER_MARGIN = 0.1
 # A source that is worse than this does not know the language, and its words turn on any rounding.
 _USABLE_WER = 0.5
+# Written without spaces, so each character counts as a word.
+_UNSPACED = ("bo", "ja", "km", "lo", "my", "th", "yue", "zh")
 
 
 class Comparison(Protocol):
@@ -37,6 +40,9 @@ class Comparison(Protocol):
     def compare(
         self, model: Any, recorded: Sequence[Any], max_kl: float | None, limit: int | None = None
     ) -> tuple[list[Check], Distance]: ...
+
+    def setting_faults(self, model: Any, checkpoint: Path) -> Iterator[str]:
+        """Where the settings that an app reads differ from the source's."""
 
     def token_check(self, bundle: Path, model: Any, recorded: Any) -> Check: ...
 
@@ -67,7 +73,9 @@ class SpeechProof(Proof):
 
     def compare(self, model: Any) -> Verdict:
         comparison = self.family.comparison
-        checks = [comparison.token_check(self.bundle, model, self.recorded[0])]
+        faults = comparison.setting_faults(model, self.checkpoint)
+        checks = [settings_check("lengths, special tokens and decoding rules", faults)]
+        checks.append(comparison.token_check(self.bundle, model, self.recorded[0]))
         closeness, distance = comparison.compare(model, self.recorded, self.kl_limit)
         checks += closeness
         if not np.isfinite(distance.kl).all():
@@ -75,10 +83,12 @@ class SpeechProof(Proof):
         say("Transcribing with the bundle")
         transcriber = Transcriber(model)
         transcripts, speed = transcriber.timed([clip.audio for clip in self.clips], self.languages)
-        figures = distance.figures() | self._error_rates(transcripts)
+        figures: dict[str, Any] = distance.figures() | self._error_rates(transcripts)
         figures["audio_seconds_per_second"] = round(speed, 1)
-        checks.append(_word_check(figures, transcriber.retries - self.source_retries, len(self.clips), model.provider))
-        said = [clip.text or clip.audio.name for clip in self.clips[:REPLIES_SHOWN]]
+        if figures["source_wer"] <= _USABLE_WER:
+            extra_loops = transcriber.retries - self.source_retries
+            checks.append(_word_check(figures, extra_loops, len(self.clips), model.provider))
+        said = [clip.text or clip.audio.name for clip in self.clips]
         heard = [transcript.text for transcript in transcripts]
         source_heard = [transcript.text for transcript in self.source_transcripts]
         return Verdict(checks, figures, shown_replies(said, heard, source_heard))
@@ -99,8 +109,6 @@ class SpeechProof(Proof):
 
 def _word_check(figures: dict[str, Any], extra_loops: int, clips: int, provider: str) -> Check:
     detail = "WER {wer:.2%} and CER {cer:.2%}; the source has {source_wer:.2%} and {source_cer:.2%}".format(**figures)
-    if figures["source_wer"] > _USABLE_WER:
-        return Check("words", True, f"{detail}, too high to set a limit", provider)
     if extra_loops > 1 + clips // 20:
         return Check("words", False, f"{detail}; the bundle loops {extra_loops} times more than the source", provider)
     return Check("words", figures["wer"] <= figures["source_wer"] + _WER_MARGIN, detail, provider)
@@ -113,7 +121,8 @@ class Scorer:
         self._other = BasicTextNormalizer()
 
     def normalized(self, text: str, language: str | None) -> str:
-        return " ".join((self._english if language in ("en", None) else self._other)(text).split())
+        words = (self._english if language in ("en", None) else self._other)(text).split()
+        return " ".join("".join(words) if language in _UNSPACED else words)
 
     def rates(self, wanted: Sequence[str], got: Sequence[str], languages: Sequence[str | None]) -> tuple[float, float]:
         """WER and CER: all errors over all words, so that a long clip counts for more than a short one."""

@@ -20,17 +20,21 @@ class Text(Task):
     rate_names = ("prefill_tokens_per_second", "decode_tokens_per_second")
     parity_cases = 16
     takes_prompts = True
+    scores_answers = True
     pipeline_tag = "text-generation"
     checked_on = "prose, code and chat"
     exercised_by = "writes a reply"
     figure_titles: ClassVar = {
         "same_top_token": "Same top token",
+        "accuracy": "Answers right",
+        "source_accuracy": "The source's answers right",
         "prefill_tokens_per_second": "Prompt tokens a second",
         "decode_tokens_per_second": "New tokens a second",
     }
 
     require_readable = lazy("tokens:require_same_tokens")
     read_samples = lazy("samples:read_samples")
+    held_out = lazy("samples:held_out_questions")
     calibration = lazy("calibration:TextCalibration.for_graph")
     sample_feeds = lazy("calibration:sample_feeds")
     range_feeds = lazy("calibration:range_feeds")
@@ -43,9 +47,13 @@ class Text(Task):
         return model.token_rates()
 
     def summary(self, figures: Figures) -> dict[str, str]:
+        from olivepress.checks.accuracy import in_words
+
         prefill, decode = (figures[name] for name in self.rate_names)
+        answers = {} if figures.get("accuracy") is None else {"answers": in_words(figures)}
         return {
             "fidelity": f"KL {figures['kl']}, same top token {figures['same_top_token']:.0%}",
+            **answers,
             "speed": f"{prefill:.0f} tokens/s prefill, {decode:.0f} decode",
         }
 
@@ -55,6 +63,12 @@ class Text(Task):
             (f"{figures['prefill_tokens_per_second']:.0f}", "tokens/s prefill"),
             (f"{figures['decode_tokens_per_second']:.0f}", "tokens/s decode"),
         ]
+
+    def in_practice(self, figures: Figures) -> str:
+        if figures["same_top_token"] == 1:
+            return "Its first choice was the source's for every token."
+        every = round(1 / (1 - figures["same_top_token"]))
+        return f"Its first choice differs for one token in {every}, so expect longer replies to be worded differently."
 
     def measured_over(self, figures: Figures) -> str:
         return f"{figures['tokens_compared']} tokens of built-in text"

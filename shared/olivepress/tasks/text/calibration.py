@@ -21,7 +21,8 @@ from olivepress.graph.feeds import Feeds
 from olivepress.quantize.program import Tensors, best_device, fast_dtype
 from olivepress.runtime.ranges import feeds_of_windows
 from olivepress.search.inputs import half_cached
-from olivepress.tasks.text.samples import RANGE_PROMPTS, cut_samples, held_out, read_samples
+from olivepress.tasks.text.questions import Question
+from olivepress.tasks.text.samples import RANGE_PROMPTS, as_texts, cut_samples, held_out, read_samples
 
 WINDOW = 512
 _LEAST_CONTEXT = 32
@@ -47,16 +48,24 @@ class TextCalibration:
         return cls(checkpoint, samples, genai_config.model_settings(graph.parent).get("context_length", _LEAST_CONTEXT))
 
     def windows(self, count: int, seed: int) -> list[Tensors]:
-        if self.samples:
-            samples = read_samples(self.samples)
-            ids = windows_from_samples(samples, reference.load_tokenizer(self.checkpoint), count, self.length, seed)
+        rows = read_samples(self.samples) if self.samples else []
+        samples = as_texts([row for row in rows if not (isinstance(row, Question) and row.is_held_out)])
+        tokenizer = reference.load_tokenizer(self.checkpoint)
+        if any(isinstance(row, Question) for row in rows):
+            # Questions are short and alike, and alone they would leave the rest of the language unprotected.
+            own = windows_from_samples(samples, tokenizer, count // 2, self.length, seed, may_be_none=True)
+            ids = torch.cat([own, windows_by_model(self.checkpoint, count - len(own), self.length, seed)])
+        elif samples:
+            ids = windows_from_samples(samples, tokenizer, count, self.length, seed)
         else:
             ids = windows_by_model(self.checkpoint, count, self.length, seed)
         order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))
         return [{"input_ids": window} for window in ids[order].split(1)]
 
 
-def windows_from_samples(samples: Sequence[Sample], tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
+def windows_from_samples(
+    samples: Sequence[Sample], tokenizer: Any, count: int, length: int, seed: int, may_be_none: bool = False
+) -> Tensor:
     """Up to `count` windows, spread evenly over the samples."""
     # Tokenizing far more text than is used would cost time and memory for nothing.
     pieces = cut_samples(samples, 16 * length)
@@ -66,6 +75,8 @@ def windows_from_samples(samples: Sequence[Sample], tokenizer: Any, count: int, 
         tokens += reference.encode(tokenizer, piece)
         if len(tokens) > 16 * count * length:
             break
+    if len(tokens) < length and may_be_none:
+        return torch.zeros(0, length, dtype=torch.long)
     if len(tokens) < length:
         raise OlivepressError(f"The samples hold {len(tokens)} tokens, and calibration needs at least {length}.")
     windows = torch.tensor(tokens).unfold(0, length, length)
@@ -138,7 +149,7 @@ def range_feeds(graph: Path, checkpoint: Path) -> list[Feeds]:
 
 def trace_inputs(bundle: Path, checkpoint: Path, count: int, samples: Path | None) -> list[Feeds]:
     tokenizer = reference.load_tokenizer(checkpoint)
-    pieces = cut_samples(read_samples(samples) if samples else held_out()[:1], 4 * _TRACED_TOKENS)
+    pieces = cut_samples(as_texts(read_samples(samples)) if samples else held_out()[:1], 4 * _TRACED_TOKENS)
     chosen = pieces[:: max(1, len(pieces) // count)][:count]
     encoded = (reference.encode(tokenizer, piece)[:_TRACED_TOKENS] for piece in chosen)
     return [{"input_ids": np.array([ids])} for ids in encoded if ids]

@@ -1,4 +1,4 @@
-"""The source's logits and attention keys on the probes, and a bundle's distance from them."""
+"""The source's logits on the probes, and a bundle's distance from them."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from olivepress.basics.checks import Check
 from olivepress.basics.errors import OlivepressError
@@ -22,8 +21,6 @@ LONG_PROMPT = 1500
 _LATE_POSITIONS = 32
 _WINDOW = 256
 _WINDOWS = 8
-# Relative errors of attention keys. Rounding to 4 bits gives about 0.1, unrelated vectors 1.4.
-_KEYS_ALIKE, _KEYS_UNLIKE = 0.35, 0.7
 
 
 @dataclass
@@ -38,15 +35,18 @@ class Passage:
 class Expectations:
     early: list[Passage]
     late: Passage
-    keys: list[np.ndarray]
-    """The attention keys of the first early passage in each layer, [heads, positions, size]."""
 
 
 def record_logits(
-    checkpoint: Path, samples: Sequence[Sample] | None = None, window: int = _WINDOW, layers: int | None = None
+    checkpoint: Path,
+    samples: Sequence[Sample] | None = None,
+    window: int = _WINDOW,
+    layers: int | None = None,
+    model: Any = None,
 ) -> Expectations:
+    """`model` is the checkpoint's, if it is loaded already."""
     tokenizer = reference.load_tokenizer(checkpoint)
-    model = reference.load_exact(checkpoint, layers)
+    model = model or reference.load_exact(checkpoint, layers)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", LONG_PROMPT)
     if samples is None:
         samples = [sample if tokenizer.chat_template else _as_text(sample) for sample in held_out()]
@@ -62,12 +62,7 @@ def record_logits(
 
     long = list(itertools.islice(itertools.cycle(itertools.chain(*texts)), min(LONG_PROMPT, context - 2)))
     early = [passage(ids[: min(window, context - 2)], 0) for ids in texts]
-    with torch.inference_mode():
-        cache = model(torch.tensor([early[0].ids]), use_cache=True, logits_to_keep=1).get("cache")
-    keys: list[Any] = [getattr(layer, "keys", None) for layer in getattr(cache, "layers", [])]
-    whole = itertools.takewhile(lambda key: key is not None and key.ndim == 4, keys)
-    late = passage(long, max(0, len(long) - _LATE_POSITIONS))
-    return Expectations(early, late, [key[0].float().numpy() for key in whole])
+    return Expectations(early, passage(long, max(0, len(long) - _LATE_POSITIONS)))
 
 
 def _as_text(sample: Sample) -> str:
@@ -94,46 +89,3 @@ def export_checks(model: TextModel, expected: Expectations) -> list[Check]:
         parity_check("export parity at short positions", early, model.provider),
         parity_check(f"export parity at position {len(expected.late.ids)}", late, model.provider),
     ]
-
-
-def key_checks(model: TextModel, expected: Expectations) -> list[Check]:
-    """Attention keys show which layer goes wrong, and whether it goes wrong with position.
-
-    An exporter may lay keys out in its own way. Then they say nothing, and KL alone decides.
-    """
-    errors = _key_errors(model, expected)
-    if not errors or len(errors[0]) < 32 or not errors[0][0] < _KEYS_ALIKE:
-        return []
-    # The first layer's keys depend on token and position alone, and position 0 is not rotated at all.
-    early, late = np.median(errors[0][:4]), np.median(errors[0][-16:])
-    detail = f"first-layer keys are off by {early:.0%} at the start and {late:.0%} at position {len(errors[0])}"
-    rope_holds = bool(late <= 2 * early + 0.03)
-    hint = "" if rope_holds else "; the RoPE base or scaling is wrong"
-    checks = [Check("position encoding", rope_holds, detail + hint, model.provider)]
-    if rope_holds:
-        by_layer = [float(np.median(error)) for error in errors]
-        wrong = next((layer for layer, error in enumerate(by_layer) if not error < _KEYS_UNLIKE), None)
-        detail = f"attention keys are within {max(by_layer):.0%} of the source's in all {len(errors)} layers"
-        if wrong is not None:
-            detail = f"keys are off by {by_layer[wrong]:.0%} in layer {wrong}; weights there or just before are wrong"
-        checks.append(Check("weights", wrong is None, detail, model.provider))
-    return checks
-
-
-def _key_errors(model: TextModel, expected: Expectations) -> list[np.ndarray]:
-    """Relative error by layer and position."""
-    ids = expected.early[0].ids
-    decoder = model.config["model"]["decoder"]
-    pattern = decoder.get("outputs", {}).get("present_key_names")
-    if pattern is None or "sliding_window" in decoder:
-        return []
-    generator = model.greedy(len(ids) + 1)
-    next(model.logits_from(generator, ids, len(ids) - 1))
-    errors = []
-    for layer, want in enumerate(expected.keys[: decoder["num_hidden_layers"]]):
-        # For a sliding window, transformers keeps only the last positions.
-        got = generator.get_output(pattern % layer)[0, :, len(ids) - want.shape[1] : len(ids)]
-        if got.shape != want.shape or got.dtype.kind != "f":
-            return []
-        errors.append(np.linalg.norm(got - want, axis=(0, 2)) / np.linalg.norm(want, axis=(0, 2)))
-    return errors

@@ -1,19 +1,25 @@
 """Prove a text bundle against its source."""
 
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.progress import say, track
 from olivepress.basics.samples import Sample
+from olivepress.bundle import genai_config
+from olivepress.bundle.generation import generation_settings
 from olivepress.checks import fidelity, reference
-from olivepress.checks.proof import REPLIES_SHOWN, Proof, shown_replies
-from olivepress.tasks.text import logits
+from olivepress.checks.accuracy import drop_check
+from olivepress.checks.proof import Proof, shown_replies
+from olivepress.checks.settings import differences, generator_faults, settings_check
+from olivepress.tasks.text import layers, logits
+from olivepress.tasks.text.answers import Asked, Quiz, encode_question
+from olivepress.tasks.text.drills import drills
 from olivepress.tasks.text.model import TextModel
+from olivepress.tasks.text.questions import Question
 from olivepress.tasks.text.samples import BEGINNINGS, QUESTIONS
 from olivepress.tasks.text.tokens import token_check
 
@@ -23,37 +29,88 @@ REPLY_TOKENS = 48
 
 
 class TextProof(Proof):
-    def record_source(self) -> None:
-        self.record_text(self.samples)
+    answered = "samples"
 
-    def record_text(self, samples: Sequence[Sample] | None) -> None:
+    def record_source(self) -> None:
+        rows = self.samples or []
+        questions = [row for row in rows if isinstance(row, Question)]
+        writer = self.record_text([row for row in rows if not isinstance(row, Question)] or None)
+        if not questions:
+            questions = drills()
+            self.answered = "built-in"
+        self.record_answers(writer, questions)
+
+    def record_text(self, samples: Sequence[Sample] | None) -> Any:
+        """Returns the source model, in a form that writes quickly."""
         say("Running the source model")
         self.tokenizer = reference.load_tokenizer(self.checkpoint)
         self.stops = reference.stop_ids(self.checkpoint, self.tokenizer)
-        self.expected = logits.record_logits(self.checkpoint, samples)
+        model = reference.load_exact(self.checkpoint)
+        self.context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.expected = logits.record_logits(self.checkpoint, samples, model=model)
+        self.keys = layers.record_keys(model, self.expected.early[0].ids)
+        if reference.is_widened(model):
+            del model
+            model = reference.load_model(self.checkpoint, "auto")
         self.prompts = QUESTIONS if self.tokenizer.chat_template else BEGINNINGS
         self.prompt_ids = [reference.encode_prompt(self.tokenizer, prompt) for prompt in self.prompts]
-        self.source_replies = record_replies(self.checkpoint, self.prompt_ids, self.stops)
+        self.source_replies = reference.greedy_replies(model, self.prompt_ids, REPLY_TOKENS, self.stops)
+        return model
+
+    def record_answers(self, source: Any, questions: Sequence[Question]) -> None:
+        self.quiz = Quiz(questions, self.tokenizer, self.stops)
+        fitting = (self.quiz.require_fit(self.encode(question), self.context or sys.maxsize) for question in questions)
+        self.source_answers = self.quiz.ask_source(source, fitting)
+
+    def encode(self, question: Question, model: TextModel | None = None) -> Asked:
+        """For the source, or for this bundle."""
+        return encode_question(question, self.tokenizer)
 
     def check_float16(self, model: TextModel) -> list[Check]:
         distance = logits.distance(model, self.expected.early, "Checking float16", _FLOAT16_TOKENS)
         return [fidelity.kl_check("float16 arithmetic", distance, self.max_kl, model.provider)]
 
     def compare(self, model: TextModel) -> Verdict:
-        checks = [token_check(model, self.tokenizer), stop_token_check(model, self.stops, self.tokenizer)]
+        checks = [
+            self._settings_check(model),
+            token_check(model, self.tokenizer),
+            stop_token_check(model, self.stops, self.tokenizer),
+        ]
         early = logits.distance(model, self.expected.early, "Comparing logits")
         late = logits.distance(model, [self.expected.late], "Comparing logits after a long prompt")
         for place, distance in ((" at short positions", early), (f" at position {len(self.expected.late.ids)}", late)):
             checks.append(fidelity.parity_or_kl_check(distance, self.kl_limit, model.provider, place))
-        checks += logits.key_checks(model, self.expected)
+        checks += layers.key_checks(model, self.keys)
         replies = [
             list(model.continuation(model.greedy(len(ids) + REPLY_TOKENS + 1), ids, REPLY_TOKENS))
             for ids in track(self.prompt_ids, "Comparing replies")
         ]
         checks.append(reply_check(replies, self.source_replies, self.stops, model.provider))
-        ours = self.tokenizer.batch_decode(replies[:REPLIES_SHOWN], skip_special_tokens=True)
-        theirs = self.tokenizer.batch_decode(self.source_replies[:REPLIES_SHOWN], skip_special_tokens=True)
-        return Verdict(checks, early.figures() | self.rates(model), shown_replies(self.prompts, ours, theirs))
+        ours = self.tokenizer.batch_decode(replies, skip_special_tokens=True)
+        theirs = self.tokenizer.batch_decode(self.source_replies, skip_special_tokens=True)
+        verdict = Verdict(checks, early.figures() | self.rates(model), shown_replies(self.prompts, ours, theirs))
+        self.score(verdict, model)
+        return verdict
+
+    def score(self, verdict: Verdict, model: TextModel) -> list[str]:
+        """Returns the bundle's answers."""
+        answers = self.quiz.ask_bundle(model, (self.encode(question, model) for question in self.quiz.questions))
+        figures, verdict.flips = self.quiz.outcome(answers, self.source_answers)
+        if figures:
+            verdict.figures |= figures | {"answered": self.answered}
+            if self.max_drop is not None:
+                verdict.checks.append(drop_check(figures, self.max_drop, model.provider))
+        return answers
+
+    def _settings_check(self, model: TextModel) -> Check:
+        faults = list(generator_faults(model.config, self.context))
+        stated = generation_settings(self.checkpoint, [*genai_config.SAMPLING_DEFAULTS, "min_length"])
+        neutral = {"min_length": 0, "repetition_penalty": 1.0, "num_beams": 1}
+        faults += differences(neutral | model.config["search"], neutral | stated)
+        pad = model.config["model"].get("pad_token_id")
+        if pad not in (None, *self.stops, *self.tokenizer.added_tokens_decoder) and 0 <= pad < len(self.tokenizer):
+            faults.append(f"pad_token_id {pad} is an ordinary token in the source, and GenAI would mask it")
+        return settings_check("lengths, sampling and padding", faults)
 
 
 def stop_token_check(model: TextModel, stops: list[int], tokenizer: Any) -> Check:
@@ -75,34 +132,14 @@ def reply_check(ours: list[list[int]], theirs: list[list[int]], stops: list[int]
     """Greedy replies part ways after one different token, so only gross differences count."""
     ended, source_ended = (sum(reply[-1] in stops for reply in replies) for replies in (ours, theirs))
     looping, source_looping = (sum(map(_loops, replies)) for replies in (ours, theirs))
-    slack = max(3, len(ours) // 3)
+    slack = len(ours) // 3
     detail = (
         f"{ended} of {len(ours)} replies end within {REPLY_TOKENS} tokens (source: {source_ended}), "
         f"{looping} loop (source: {source_looping})"
     )
-    return Check("stopping", ended >= source_ended - slack and looping <= source_looping + slack, detail, provider)
+    return Check("stopping", abs(ended - source_ended) <= slack and looping <= source_looping + slack, detail, provider)
 
 
 def _loops(reply: list[int]) -> bool:
     phrases = [tuple(reply[start : start + _PHRASE]) for start in range(len(reply) - _PHRASE + 1)]
     return len(set(phrases)) < len(phrases) / 2
-
-
-def record_replies(checkpoint: Path, prompts: list[list[int]], stops: list[int]) -> list[list[int]]:
-    """Greedy replies, each with its stop token if it has one."""
-    model = reference.load_model(checkpoint, "auto")
-    longest = max(map(len, prompts))
-    pad = stops[0]
-    with torch.inference_mode():
-        written = model.generate(
-            input_ids=torch.tensor([[pad] * (longest - len(ids)) + ids for ids in prompts]),
-            attention_mask=torch.tensor([[0] * (longest - len(ids)) + [1] * len(ids) for ids in prompts]),
-            max_new_tokens=REPLY_TOKENS,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            eos_token_id=stops,
-            pad_token_id=pad,
-        )
-    replies = written[:, longest:].tolist()
-    return [reply[: next((end for end, token in enumerate(reply, 1) if token in stops), None)] for reply in replies]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from olivepress.basics.samples import Messages, Sample, fields_of, parse_lines, read_sample_text
+from olivepress.tasks.text.questions import Question, parse_messages, parse_question
 
 _PIECES_IN_A_CHAT = 8
 AWKWARD_TEXTS = (
@@ -67,7 +68,20 @@ QUESTIONS = (
     "Give me one word that rhymes with cat.",
     "Goodbye for now.",
 )
-BEGINNINGS = ("The best way to learn a language is", "On the first day of the voyage,", "Scientists have discovered")
+BEGINNINGS = (
+    "The best way to learn a language is",
+    "On the first day of the voyage,",
+    "Scientists have discovered",
+    "The town council voted on Tuesday to",
+    "To make the soup, first",
+    "She opened the letter and",
+    "The main difference between the two methods is",
+    "In the second half of the match,",
+    "Thanks for reading. If you have questions,",
+    "The bridge was built in",
+    "Before you install the update,",
+    "All rights reserved. No part of this book",
+)
 # Not checks, but inputs for finding values too large for float16. First tokens and delimiters cause the largest.
 RANGE_PROMPTS = (
     "Summary.\n\nThe meeting, held on 3 May 2019, ended early; nobody knew why. (See page 12.)\n",
@@ -76,24 +90,34 @@ RANGE_PROMPTS = (
 )
 
 
-def read_samples(path: Path) -> list[Sample]:
+def read_samples(path: Path) -> list[Sample | Question]:
     text = read_sample_text(path)
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not text.lstrip().startswith('{"'):
         return [text.lstrip("\n").rstrip()]
     return parse_lines(path, text, _parse)
 
 
-def _parse(row: Any) -> Sample:
+def _parse(row: Any) -> Sample | Question:
     fields = fields_of(row)
+    if "text" not in fields and fields.keys() & {"answer", "choices"}:
+        return parse_question(fields)
     text, messages = fields.get("text"), fields.get("messages")
     if isinstance(text, str) and messages is None:
         return text
     if not (isinstance(messages, list) and messages and text is None):
-        raise ValueError(f'needs either "text" (a string) or "messages" (a list). Its keys are {list(row)}.')
-    turns = [fields_of(message) for message in messages]
-    if not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
-        raise ValueError('each message needs a "role" and a "content", both strings.')
-    return [{"role": turn["role"].lower(), "content": turn["content"]} for turn in turns]
+        raise ValueError(
+            f'needs either "text" (a string), "messages" (a list), or "prompt" with "answer". Its keys are {list(row)}.'
+        )
+    return parse_messages(messages)
+
+
+def as_texts(rows: Sequence[Sample | Question]) -> list[Sample]:
+    return [row.answered() if isinstance(row, Question) else row for row in rows]
+
+
+def held_out_questions(rows: Sequence[Any]) -> list[Question]:
+    """Those that calibration leaves alone."""
+    return [row for row in rows if isinstance(row, Question) and row.is_held_out]
 
 
 def cut_samples(samples: Sequence[Sample], characters: int) -> list[Sample]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from olivepress.interfaces.family import Family
-from olivepress.interfaces.task import Figures, Task, lazy
+from olivepress.interfaces.task import Task, lazy
 from olivepress.tasks.image import IMAGE_FLAG
 from olivepress.tasks.text import Text
 
@@ -46,12 +46,6 @@ class Vision(Text):
 
         calibration = ImageCalibration(checkpoint, samples)
         return list(calibration.inputs(min(count, len(calibration.questions)) or 2, seed=0))
-
-    def summary(self, figures: Figures) -> dict[str, str]:
-        lines = super().summary(figures)
-        if figures.get("accuracy") is not None:
-            lines["answers"] = "{accuracy:.1%} right (source: {source_accuracy:.1%})".format(**figures)
-        return lines
 
 
 TASK = Vision()

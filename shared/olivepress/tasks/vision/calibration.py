@@ -13,6 +13,7 @@ from torch import Tensor
 from olivepress.basics.files import key_of, remembered_digest
 from olivepress.basics.pictures import open_image
 from olivepress.basics.progress import track
+from olivepress.basics.samples import Sample
 from olivepress.checks import reference
 from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.interfaces import registry
@@ -37,8 +38,8 @@ class Preparer(Protocol):
     """The side of the square of pixels that one token stands for."""
     longest_edge: int
 
-    def inputs(self, images: Sequence[Image.Image], prompt: str, system: str | None = None) -> dict[str, Tensor]:
-        """As transformers' own processor makes them."""
+    def inputs(self, images: Sequence[Image.Image], prompt: Sample, system: str | None = None) -> dict[str, Tensor]:
+        """As transformers' own processor makes them. The images open the user's first turn."""
 
     def image_features(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         """One row for each image token."""
@@ -55,9 +56,9 @@ class ImageCalibration:
 
     def __init__(self, checkpoint: Path, samples: Path | None) -> None:
         self.checkpoint = checkpoint
-        self.questions = read_questions(samples) if samples else []
+        self.questions = [row for row in read_questions(samples) if not row.is_held_out] if samples else []
         self.description = "samples" if samples else "built-in pictures"
-        self.identity = key_of([(remembered_digest(question.image), question.prompt) for question in self.questions])
+        self.identity = key_of([(row.image and remembered_digest(row.image), row.prompt) for row in self.questions])
 
     @functools.cached_property
     def preparer(self) -> Preparer:
@@ -67,6 +68,7 @@ class ImageCalibration:
         preparer = self.preparer
         chosen = random.Random(seed).sample(self.questions, min(count, len(self.questions)))
         for question in chosen:
+            assert question.image
             image = open_image(question.image)
             # Attention over a large image would take most of the time and memory.
             image.thumbnail((_LONGEST_SIDE * preparer.cell,) * 2)
@@ -101,7 +103,7 @@ class MixedCalibration(ImageCalibration):
         stops = reference.stop_ids(self.checkpoint, reference.load_tokenizer(self.checkpoint))
         windows = []
         for inputs in track(list(self.inputs(count, seed)), "Describing images with the source model"):
-            reply = greedy_reply(model, inputs, _REPLY_TOKENS, stops)
+            (reply,) = reference.greedy_replies(model, inputs["input_ids"].tolist(), _REPLY_TOKENS, stops, **inputs)
             ids = torch.cat([inputs["input_ids"], torch.tensor([reply])], 1)
             features = self.preparer.image_features(model, inputs)
             embedded = torch.zeros(*ids.shape, features.shape[1])
@@ -116,13 +118,3 @@ def calibration_for(graph: Path, checkpoint: Path, samples: Path | None) -> Cali
         return ImageCalibration(checkpoint, samples)
     text = TextCalibration.for_graph(graph, checkpoint, None)
     return MixedCalibration(checkpoint, samples, text) if EMBEDS_INPUT in inputs else text
-
-
-@torch.inference_mode()
-def greedy_reply(model: Any, inputs: dict[str, Tensor], limit: int, stops: list[int]) -> list[int]:
-    """Greedy, with its stop token if it has one."""
-    given = {name: tensor.to(model.device) for name, tensor in inputs.items()}
-    settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "pad_token_id": stops[0]}
-    mask = torch.ones_like(given["input_ids"])
-    written = model.generate(**given, attention_mask=mask, max_new_tokens=limit, eos_token_id=stops, **settings)
-    return list(written[0, mask.shape[1] :].tolist())

@@ -1,7 +1,7 @@
 """Prove a vision-language bundle against its source: as a text model, and then with images."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,18 +15,19 @@ from olivepress.basics.errors import first_line
 from olivepress.basics.pictures import open_image
 from olivepress.basics.progress import say, track
 from olivepress.checks import fidelity, reference
+from olivepress.checks.accuracy import drop_check, lenient_drop
 from olivepress.checks.proof import shown_replies
 from olivepress.graph.feeds import EMBEDS_INPUT
-from olivepress.tasks.text.conversation import Conversation
+from olivepress.tasks.text.answers import Asked, encode_question
+from olivepress.tasks.text.drills import drills
 from olivepress.tasks.text.model import TextModel
 from olivepress.tasks.text.proof import TextProof
+from olivepress.tasks.text.questions import Question
 from olivepress.tasks.vision import pictures
-from olivepress.tasks.vision.calibration import SHORT_SYSTEM, Preparer, greedy_reply, preparer_for
-from olivepress.tasks.vision.samples import Question, accuracy
+from olivepress.tasks.vision.calibration import SHORT_SYSTEM, Preparer, preparer_for
 
-_ANSWER_TOKENS = 32
 _FLOAT16_TOKENS = 2
-_ACCURACY_MARGIN = 0.1
+_MOST_DROP = 10
 _PROMPT = "What is this a picture of?"
 _ANSWER = "It shows a few things of different sizes, side by side, and"
 # Relative errors of the features: float32 rounding, and 8 bits.
@@ -40,23 +41,21 @@ class VisionProof(TextProof):
     def record_source(self) -> None:
         for question in self.samples or ():
             open_image(question.image)
-        self.record_text(None)
-        say("Showing images to the source model")
         self.preparer = preparer_for(self.checkpoint)
+        self.record_answers(self.record_text(None), self.samples or drills())
+        self.answered = "samples" if self.samples else "built-in"
+        say("Showing images to the source model")
         exact = reference.load_exact(self.checkpoint)
         self.probes = record(exact, self.preparer)
         self.small_probes = record(exact, self.preparer, (2, 2))
-        del exact
-        self.source_answers = self._ask_source(self.samples) if self.samples else []
 
-    def _ask_source(self, questions: Sequence[Question]) -> list[str]:
-        model = reference.load_model(self.checkpoint, "auto")
-        answers = []
-        for question in track(questions, "Asking the source model"):
-            inputs = self.preparer.inputs([open_image(question.image)], question.prompt)
-            reply = greedy_reply(model, inputs, _ANSWER_TOKENS, self.stops)
-            answers.append(self.tokenizer.decode(reply, skip_special_tokens=True))
-        return answers
+    def encode(self, question: Question, model: TextModel | None = None) -> Asked:
+        if question.image is None:
+            return super().encode(question)
+        image = open_image(question.image)
+        inputs = self.preparer.inputs([image], question.prompt)
+        asked = encode_question(question, self.tokenizer, inputs.pop("input_ids")[0].tolist())
+        return replace(asked, extras=inputs, pixels=[model.images.pixels(image)] if model else [])
 
     def check_float16(self, model: TextModel) -> list[Check]:
         with_images = image_checks(model, self.small_probes, self.max_kl, _FLOAT16_TOKENS)[:2]
@@ -67,27 +66,18 @@ class VisionProof(TextProof):
         verdict = super().compare(model)
         verdict.checks += image_checks(model, self.probes, self.kl_limit)
         verdict.checks += app_checks(model, self.probes[0], self.preparer.cell, self.preparer.longest_edge)
-        if self.samples:
-            self._score(verdict, model, self.samples)
         return verdict
 
-    def _score(self, verdict: Verdict, model: TextModel, questions: Sequence[Question]) -> None:
-        answers = []
-        for question in track(questions, "Asking the bundle"):
-            conversation = Conversation(model, None, _ANSWER_TOKENS, do_sample=False)
-            answers.append("".join(conversation.stream(question.prompt, [question.image])))
-        same = sum(ours.split() == theirs.split() for ours, theirs in zip(answers, self.source_answers, strict=True))
-        share = accuracy(questions, answers)
-        source_share = accuracy(questions, self.source_answers)
-        verdict.figures |= {"accuracy": share, "source_accuracy": source_share}
-        verdict.figures["same_reply"] = round(same / len(answers), 4)
-        verdict.replies = shown_replies([question.prompt for question in questions], answers, self.source_answers)
-        if share is not None and source_share is not None:
-            count = sum(bool(question.answer) for question in questions)
-            detail = f"{share:.1%} of {count} answers are right; the source has {source_share:.1%}"
-            # With few questions, one answer alone is more than the margin.
-            margin = max(_ACCURACY_MARGIN, 1.5 / count)
-            verdict.checks.append(Check("accuracy", share >= source_share - margin, detail, model.provider))
+    def score(self, verdict: Verdict, model: TextModel) -> list[str]:
+        answers = super().score(verdict, model)
+        if self.samples:
+            same = [ours.split() == theirs.split() for ours, theirs in zip(answers, self.source_answers, strict=True)]
+            verdict.figures["same_reply"] = round(float(np.mean(same)), 4)
+            if self.may_show_samples:
+                verdict.replies = shown_replies([row.shown for row in self.samples], answers, self.source_answers)
+            if self.max_drop is None and (count := verdict.figures.get("answers")):
+                verdict.checks.append(drop_check(verdict.figures, lenient_drop(_MOST_DROP, count), model.provider))
+        return answers
 
 
 @dataclass
