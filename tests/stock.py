@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime_genai as og
 import torch
+from onnxruntime_genai.models import builder
 
 from olivepress.checks import reference
 
@@ -20,4 +21,10 @@ def stock_logits(bundle, ids):
 def assert_follows_source(bundle, checkpoint):
     ids = list(range(10, 90))
     want = reference.load_exact(checkpoint)(torch.tensor([ids])).logits[0, -1]
-    assert torch.cosine_similarity(stock_logits(bundle, ids), want, dim=0) > 0.7  # Another model gives about 0.
+    assert torch.cosine_similarity(stock_logits(bundle, ids), want, dim=0) > 0.9  # Another model gives about 0.
+
+
+def stock_bundle(checkpoint, folder, precision):
+    arguments = (str(checkpoint), str(checkpoint), str(folder), precision, "cpu", str(folder.parent / "scratch"))
+    builder.create_model(*arguments, **builder.parse_extra_options(*arguments, ["hf_token=false"]))
+    return folder

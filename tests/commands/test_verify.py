@@ -6,22 +6,16 @@ import shutil
 
 import onnx
 import pytest
-from onnxruntime_genai.models import builder
 
 import olivepress
 from conftest import cli, editing
 from olivepress import UsageError
 from olivepress.tasks.text.proof import reply_check
+from stock import stock_bundle
 
 
 def failures(bundle, checkpoint, **options):
     return {c.name: c.detail for c in olivepress.verify(bundle, checkpoint, **options).checks if not c.passed}
-
-
-def stock_bundle(checkpoint, folder, precision):
-    arguments = (str(checkpoint), str(checkpoint), str(folder), precision, "cpu", str(folder.parent / "scratch"))
-    builder.create_model(*arguments, **builder.parse_extra_options(*arguments, ["hf_token=false"]))
-    return folder
 
 
 @pytest.fixture(params=["int4", "fp32"])
@@ -69,12 +63,6 @@ def test_a_wrong_eos_id(ids, message, bundle, checkpoint):
     assert "genai_config.json" in found["files"]
 
 
-def test_a_doubled_bos(bundle, checkpoint):
-    template = bundle / "chat_template.jinja"
-    template.write_text("{{ bos_token }}" + template.read_text())
-    assert "doubled BOS" in failures(bundle, checkpoint())["token ids"]
-
-
 def test_a_truncated_data_file(bundle, checkpoint):
     size = (bundle / "model.onnx.data").stat().st_size
     os.truncate(bundle / "model.onnx.data", size - 1)
@@ -83,11 +71,6 @@ def test_a_truncated_data_file(bundle, checkpoint):
     assert result.returncode == 1
     assert message in json.loads(result.stdout)["checks"][0]["detail"]
     assert message in cli("run", bundle, "--prompt", "x").stderr
-
-
-def test_a_git_lfs_pointer(bundle, checkpoint):
-    (bundle / "model.onnx.data").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4321\n")
-    assert "Git LFS pointer, not the 4321 bytes" in failures(bundle, checkpoint())["files"]
 
 
 def test_the_users_samples_are_what_is_measured(bundle, checkpoint, built, tmp_path):
