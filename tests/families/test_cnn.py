@@ -168,3 +168,15 @@ def test_another_tools_graph_can_be_traced(tmp_path):
     )
     result = cli("trace", "int8.onnx", "--model", "net.onnx", cwd=tmp_path)
     assert result.stdout.count("int8, per-tensor") >= 7 and "***" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_model_that_ends_in_softmax_runs(tmp_path):
+    module = torch.nn.Sequential(tiny_cnn.load(None), torch.nn.Softmax(1))
+    torch.onnx.export(module, torch.zeros(1, 3, 33, 30), tmp_path / "net.onnx", dynamo=False)
+    made = olivepress.build("cnn", model=tmp_path / "net.onnx", output=tmp_path / "bundle")
+    scene(1).save(tmp_path / "photo.png")
+    want = module(torch.tensor(Preprocessing.of(made.path).pixels(scene(1))[None]))[0]
+    (found,) = olivepress.classify(made.path, tmp_path / "photo.png", top=1)
+    assert found["classes"][0]["class"] == want.argmax()
+    assert found["classes"][0]["probability"] == pytest.approx(want.max().item(), abs=0.05)

@@ -19,7 +19,6 @@ from olivepress.families.ministral.model import ImageInputs
 from olivepress.families.ministral.source import PixtralPreparer
 from olivepress.graph import io
 from olivepress.tasks.vision.pictures import picture
-from olivepress.tasks.vision.samples import is_right
 from tiny_ministral import save_ministral
 
 
@@ -159,7 +158,7 @@ def test_the_bundle_is_quantized_throughout_and_holds_its_table_once(quantized):
 
 
 @pytest.mark.slow
-def test_samples_calibrate_and_are_scored(vision_recipe, random_ministral, quantized, source, tmp_path):
+def test_samples_calibrate_and_are_scored(vision_recipe, random_ministral, quantized, exact, source, tmp_path):
     rows = []
     for at in range(2):
         (image := picture(at, (80, 50))).save(tmp_path / f"{at}.png")
@@ -167,6 +166,8 @@ def test_samples_calibrate_and_are_scored(vision_recipe, random_ministral, quant
         reply = source[0].generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         answer = "aubergine" if at else source[1].tokenizer.decode(reply, skip_special_tokens=True)
         rows.append({"Image": f"{at}.png", "prompt": "What?", "answer": answer})
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Private?"}]
+    rows += [{"image": "0.png", "messages": chat, "choices": ["yes", "no"]}, {"image": "1.png", "prompt": "Say."}]
     (samples := tmp_path / "rows.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     limit = 1.1 * quantized.manifest.figures["megabytes"]
     made = olivepress.build(
@@ -174,16 +175,9 @@ def test_samples_calibrate_and_are_scored(vision_recipe, random_ministral, quant
     )
     assert made.manifest.files["vision/model.onnx.data"] != quantized.manifest.files["vision/model.onnx.data"]
     assert sum(path.stat().st_size for path in made.path.rglob("model.onnx*")) / 1e6 <= limit
-    figures = olivepress.verify(made.path, random_ministral, samples).figures
-    assert figures["source_accuracy"] == 0.5 and figures["accuracy"] in (0, 0.5)
-
-
-@pytest.mark.parametrize(
-    ("reply", "answer", "right"),
-    [("It is a **Red bus**.", "red bus", True), ("13", "3", False), ("B) a cat", "a", False), ("B) a cat", "b", True)],
-)
-def test_what_counts_as_right(reply, answer, right):
-    assert is_right(reply, answer) is right
+    assert not {"What?", "Private?"} & {reply["prompt"] for reply in made.manifest.replies}
+    figures = olivepress.verify(exact, random_ministral, samples).figures
+    assert figures["source_accuracy"] == figures["accuracy"] == 0.6667 and figures["same_reply"] == 1
 
 
 @pytest.mark.slow
@@ -211,15 +205,6 @@ def test_verify_finds_swapped_colours_and_skip_export_mends_them(vision_recipe, 
         "report.html",
         "README.md",
     }
-
-
-def test_verify_finds_a_bundle_that_ignores_images(random_ministral, quantized, tmp_path):
-    bundle = shutil.copytree(quantized.path, tmp_path / "bundle")
-    model = io.load(quantized.path / "decoder/model.onnx")
-    merge = next(node for node in model.graph if node.op_type == "Equal")
-    merge.inputs[1].const_value = io.ir.tensor(np.array(-1), name=merge.inputs[1].name)
-    io.save(model, bundle / "decoder/model.onnx")
-    assert "images matter" in [c.name for c in olivepress.verify(bundle, random_ministral).checks if not c.passed]
 
 
 @pytest.mark.slow

@@ -216,3 +216,7 @@ def test_a_trace_follows_the_encoder_into_the_decoder(speech_recipe, random_whis
     rows = olivepress.trace(made.path, model=random_whisper, recipe=speech_recipe)
     assert {row["graph"] for row in rows} == {"encoder.onnx", "decoder.onnx"}
     assert min(row["snr_accumulated_db"] for row in rows) > 10
+
+
+def test_each_chinese_character_counts_as_a_word(tmp_path):
+    assert Scorer(tmp_path).rates(["今天天气很好。"], ["今天 天汽很好"], ["zh"])[0] == pytest.approx(1 / 6, abs=1e-4)

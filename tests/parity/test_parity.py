@@ -4,13 +4,15 @@ import csv
 import json
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
+from onnx.reference import ReferenceEvaluator
 from scipy import stats
 
 import olivepress
 from conftest import cli
-from graphs import save_overflowing
+from graphs import node, save_graph, save_overflowing
 from olivepress import CheckFailed, UsageError
 from olivepress.parity import experiments, table
 from olivepress.parity.experiments import _measure
@@ -121,3 +123,17 @@ def test_emulated_latency_does_not_rank():
         for name, ms, size in (("large", 1, 500), ("small", 900, 250))
     ]
     assert table.ranked(rows, [])[0]["experiment"] == "small"
+
+
+@pytest.mark.parametrize("guard", ["Add", "Max"])
+def test_an_epsilon_that_float16_cannot_hold_stays_in_float32(guard, tmp_path):
+    nodes = [
+        node("MatMul", "x first", "h"),
+        node("Mul", "h h", "square"),
+        node("ReduceMean", "square", "mean", axes=[1]),
+    ]
+    nodes += [node(guard, "mean tiny", "safe"), node("Sqrt", "safe", "root"), node("Div", "h root", "logits")]
+    graph = save_graph(tmp_path / "model.onnx", nodes, {"first": np.eye(32), "tiny": 1e-16})
+    olivepress.parity(graph, tmp_path / "out.csv", export=tmp_path / "half.onnx", **SMALL)
+    half = ReferenceEvaluator(onnx.load(tmp_path / "half.onnx"))
+    assert not half.run(None, {"x": np.zeros((1, 32), np.float32)})[0].any()

@@ -9,9 +9,11 @@ import time
 
 import jiwer
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 import sacrebleu
+from scipy.spatial import distance
 
 import olivepress
 from conftest import cli, snapshot
@@ -214,3 +216,35 @@ def test_metrics_match_their_libraries_and_noise_is_called_noise():
 def test_signed_weights_cannot_saturate_without_vnni():
     codes = round_channels(np.random.default_rng(0).normal(size=(200, 64)), True, guard_pairs=True)[0].astype(int)
     assert 255 * np.abs(codes[:, 1:] + codes[:, :-1]).max() < 2**15 and np.abs(codes).max() > 100
+
+
+def test_the_notes_follow_a_choice_that_the_task_metric_made(tmp_path, monkeypatch):
+    verdict = {"difference": 1.0, "interval": [0.5, 1.5], "p": 0.0, "verdict": "better"}
+    monkeypatch.setattr(Scores, "against", lambda *_: verdict)
+    config = save_chain(tmp_path, 12, (3,), max_kl=1e-4)
+    found = olivepress.search(config, workers=1)
+    assert found["encoder_nodes_to_exclude"] == [] and not any(node["kept"] for node in found["sensitive"])
+    assert found["kl"] == found["curve"][0][1] > 1e-4 and "above the limit" in found["failure"]
+
+
+def test_an_embedding_is_scored_by_cosine(tmp_path):
+    config = save_chain(tmp_path, 12, (3,))
+    model = onnx.load(tmp_path / "chain.onnx")
+    model.graph.node[-1].output[0] = model.graph.output[0].name = "sentence_embedding"
+    onnx.save(model, tmp_path / "chain.onnx")
+    found = olivepress.search(config, export_final=tmp_path / "out", workers=1)
+    rows = np.array([json.loads(line)["input"] for line in (tmp_path / "samples.jsonl").open()], np.float32)
+    sessions = map(ort.InferenceSession, (tmp_path / "chain.onnx", *found["exports"]))
+    want, got = ([session.run(None, {"x": row[None]})[0][0] for row in rows] for session in sessions)
+    cosine = 1 - np.mean(list(map(distance.cosine, want, got, strict=False)))
+    assert found["final"]["metrics"] == {"cosine": pytest.approx(cosine, abs=2e-6)}
+    report = config.with_name("search.results.report.html").read_text("utf-8")
+    assert "relative squared error" in report and "KL" not in report and f"<h1>{tmp_path.name}/chain.onnx" in report
+
+
+@pytest.mark.parametrize("empty", ["", " ", [], {}])
+def test_an_empty_input_is_refused(empty, tmp_path):
+    config = save_chain(tmp_path, 2)
+    (tmp_path / "samples.jsonl").write_text(json.dumps({"input": empty}))
+    with pytest.raises(OlivepressError, match="line 1: its input is empty"):
+        olivepress.search(config)

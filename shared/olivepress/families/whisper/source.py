@@ -17,6 +17,7 @@ from olivepress.checks import fidelity, reference
 from olivepress.checks.settings import differences, generator_faults
 from olivepress.families.whisper.assemble import FEATURES
 from olivepress.families.whisper.model import WhisperModel, WhisperTokens, generation_settings
+from olivepress.graph import io
 from olivepress.quantize.program import Tensors, best_device
 from olivepress.tasks.speech.audio import RATE, WINDOW, Window
 from olivepress.tasks.speech.calibration import first_windows
@@ -155,9 +156,10 @@ def setting_faults(model: WhisperModel, checkpoint: Path) -> Iterator[str]:
         {"eos_token_id": genai_config.stop_ids(config)}, {"eos_token_id": [special["<|endoftext|>"]]}
     )
     yield from itertools.islice(differences(tokenizer.added_tokens(model.bundle), special), 2)
-    # Stock GenAI reads no such file, and other tools write none.
-    if (model.bundle / genai_config.GENERATION).exists():
-        yield from differences(generation_settings(model.bundle), generation_settings(checkpoint))
+    has_rules = (model.bundle / genai_config.GENERATION).exists()
+    # GenAI itself applies no such rules, so its builder writes none.
+    if has_rules or io.load(model.bundle / model.config["decoder"]["filename"]).producer_name != "onnxruntime-genai":
+        yield from differences(generation_settings(model.bundle) if has_rules else {}, generation_settings(checkpoint))
 
 
 def token_check(bundle: Path, model: WhisperModel, recorded: Recorded) -> Check:
