@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import olivepress
-from conftest import cli, editing
+from conftest import cli, editing, python
 from olivepress import UsageError
 from olivepress.tasks.text.proof import reply_check
 from stock import stock_bundle
@@ -89,3 +89,8 @@ def test_a_text_bundle_can_be_traced(built, recipe, checkpoint):
     rows = olivepress.trace(built.path, model=checkpoint(), recipe=recipe)
     assert sum("bits" in row["scheme"] for row in rows) >= 2 * 4 + 1
     assert 6 < min(row["snr_accumulated_db"] for row in rows) < 60
+
+
+def test_a_fresh_process_fetches_the_source_that_a_manifest_names():
+    fetch = "Source('HuggingFaceTB/SmolLM2-135M-Instruct', 'main').config()['model_type']"
+    assert python("-c", f"from olivepress.basics.source import Source; print({fetch})").stdout == "llama\n"

@@ -110,7 +110,7 @@ def test_the_report_opens_with_a_verdict(built, checkpoint):
     assert built.manifest.figures["megabytes"] / built.manifest.figures["source_megabytes"] == pytest.approx(
         share, 0.02
     )
-    assert "of the source&#39;s" in opening and "On 64 built-in questions" in opening
+    assert "of the source&#39;s" in opening and "On 48 built-in questions" in opening
 
 
 @pytest.mark.parametrize(("answers", "lost", "gained"), [(64, 0.15, 0.05), (20, 0.1, 0), (600, 0.02, 0.02)])

@@ -89,14 +89,15 @@ class Source:
 
     def _download(self, patterns: list[str]) -> Path:
         import huggingface_hub as hub
+        from huggingface_hub import constants, errors
 
         wanted = [*patterns, "README.md", *LICENCE_PATTERNS]
         try:
-            with writing_to(Path(hub.constants.HF_HUB_CACHE)):
+            with writing_to(Path(constants.HF_HUB_CACHE)):
                 folder = hub.snapshot_download(
                     self.name, revision=self.revision, allow_patterns=wanted, ignore_patterns="*/*"
                 )
-        except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise explain(self.name, error) from error
         return Path(folder)
 
@@ -164,17 +165,18 @@ def local_revision(folder: Path) -> str:
 def _pin(name: str, revision: str | None) -> Path:
     """Ask the Hub which commit is meant, and return that snapshot's folder. Offline, the last answer stands."""
     import huggingface_hub as hub
+    from huggingface_hub import errors
 
-    errors: list[Exception] = []
+    failures: list[Exception] = []
     for file in ("config.json", _ADAPTER):
         try:
             return Path(hub.hf_hub_download(name, file, revision=revision, etag_timeout=_SECONDS_TO_ANSWER)).parent
-        except hub.errors.EntryNotFoundError as error:
-            errors.append(error)
-        except (hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
-            errors.append(error)
+        except errors.EntryNotFoundError as error:
+            failures.append(error)
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            failures.append(error)
             break
-    raise explain(name, errors[0]) from errors[0]
+    raise explain(name, failures[0]) from failures[0]
 
 
 def explain(name: str, error: Exception) -> OlivepressError:

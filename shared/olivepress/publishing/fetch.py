@@ -21,6 +21,7 @@ def local_bundle(bundle: str | Path, provider: str | None = None) -> Path:
     if name is None:
         return Path(bundle).expanduser()
     import huggingface_hub as hub
+    from huggingface_hub import errors
 
     parts = Path(name).parts
     repo = "/".join(parts[:2])
@@ -32,7 +33,7 @@ def local_bundle(bundle: str | Path, provider: str | None = None) -> Path:
             info = hub.HfApi().model_info(repo, timeout=10)
         except Exception as error:  # Each HTTP library has its own errors for a network that is down.
             kept = [home / folder for folder in candidates if _is_bundle(home / folder)]
-            if kept and not isinstance(error, hub.errors.RepositoryNotFoundError):
+            if kept and not isinstance(error, errors.RepositoryNotFoundError):
                 return kept[0]
             raise explain(repo, error) from error
         names = {file.rfilename for file in info.siblings or ()}

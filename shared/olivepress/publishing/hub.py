@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub import errors
 
 from olivepress.basics import ownership
 from olivepress.basics.cache import scratch_folder
@@ -69,7 +70,7 @@ def _sealed(text: str) -> str:
 def look(repo: str) -> Remote:
     try:
         info = hub.HfApi().model_info(repo, files_metadata=True)
-    except hub.errors.RepositoryNotFoundError:
+    except errors.RepositoryNotFoundError:
         return Remote(repo)
     digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
     remote = Remote(repo, info.sha, bool(info.private), digests)

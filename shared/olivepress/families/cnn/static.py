@@ -27,7 +27,7 @@ from olivepress.tasks.image.samples import image_feeds
 
 _SEARCHED_CASES = 16
 # On drawn pictures, a classifier's KL can be ten times what it is on photographs.
-_ENOUGH_KL = 0.3
+_ENOUGH_KL = 0.15
 _ENOUGH_ERROR = 0.02
 _COVERED = 97
 _PATCHES_PER_IMAGE = 96

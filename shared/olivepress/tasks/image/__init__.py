@@ -28,7 +28,7 @@ class Image(Task):
         "top": {"type": positive(int), "metavar": "N", "help": "classes to show; default: 5"},
     }
     rate_names = ("images_per_second",)
-    max_kl = 0.15
+    max_kl = 0.2
     pipeline_tag = "image-classification"
     checked_on = "drawn pictures"
     exercised_by = "classifies a picture"

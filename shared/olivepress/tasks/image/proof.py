@@ -28,7 +28,7 @@ _SHAPES = ((400, 300), (300, 400), (320, 320))
 _TIMED_RUNS = 3
 _MOST_DROP = 3
 _EXACT = 1e-6
-_LEAST_AGREEMENT = 0.75
+_LEAST_AGREEMENT = 0.85
 # The share of the differences between pictures that may be lost. A model that ignores its picture loses all.
 _MOST_LOST = 0.5
 _FEWEST_FOR_SHARES = 8

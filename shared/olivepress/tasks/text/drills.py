@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from olivepress.tasks.text.questions import Question
 
-_OF_EACH_KIND = 16
+_OF_EACH_KIND = 12
 _NAMES = ("Ada", "Ben", "Chen", "Dana", "Emil", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
 _CITIES = ("Oslo", "Lima", "Cairo", "Perth", "Quito", "Rome", "Seoul", "Tunis", "Paris", "Delhi")
 

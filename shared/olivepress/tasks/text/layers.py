@@ -20,6 +20,7 @@ _FEWEST_TOKENS = 32
 _KEYS_ALIKE = 0.35
 _KEYS_UNLIKE = 0.7
 _MOST_MISSING = 0.4
+_LEAST_OF_ERROR = 0.15
 _PARTS = {
     "attention": ("self_attn", "attn", "attention", "linear_attn", "conv"),
     "MLP": ("mlp", "feed_forward", "block_sparse_moe"),
@@ -139,7 +140,9 @@ def missing_shares(ours: dict[int, np.ndarray], source: Keys) -> dict[tuple[int,
         error = ours[layer + 1][:, start:end] - want[:, start - len(source.ids) :][:, : end - start]
         directions = np.stack([move[:, start - end :].ravel() for move in moves], 1)
         fitted = np.linalg.lstsq(directions, error.ravel())[0]
-        shares |= {(layer, part): float(share) for part, share in zip(_PARTS, fitted, strict=True)}
+        # A part that does next to nothing fits any noise with a large share.
+        is_told = np.abs(fitted) * np.linalg.norm(directions, axis=0) > _LEAST_OF_ERROR * np.linalg.norm(error)
+        shares |= {(layer, part): float(share) for part, share in zip(_PARTS, fitted * is_told, strict=True)}
     return shares
 
 
@@ -149,7 +152,7 @@ def _layer_check(errors: dict[int, np.ndarray], missing: dict[tuple[int, str], f
         shares = {part: missing.get((layer - 1, part), 0) for part in _PARTS}
         part = max(shares, key=lambda part: abs(shares[part]))
         if not abs(shares[part]) < _MOST_MISSING:
-            detail = f"the {part} of layer {layer - 1} has {1 - shares[part]:.0%} of its effect in the source"
+            detail = f"the {part} of layer {layer - 1} has {1 - shares[part]:z.0%} of its effect in the source"
             return Check("weights", False, detail, provider)
         if not median < _KEYS_UNLIKE:
             detail = f"keys are off by {median:.0%} in layer {layer}; weights there or just before are wrong"

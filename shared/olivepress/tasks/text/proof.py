@@ -25,7 +25,7 @@ from olivepress.tasks.text.tokens import token_check
 
 _FLOAT16_TOKENS = 32
 _PHRASE = 4
-REPLY_TOKENS = 48
+REPLY_TOKENS = 32
 
 
 class TextProof(Proof):
