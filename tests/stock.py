@@ -21,7 +21,8 @@ def stock_logits(bundle, ids):
 def assert_follows_source(bundle, checkpoint):
     ids = list(range(10, 90))
     want = reference.load_exact(checkpoint)(torch.tensor([ids])).logits[0, -1]
-    assert torch.cosine_similarity(stock_logits(bundle, ids), want, dim=0) > 0.9  # Another model gives about 0.
+    cosine = torch.cosine_similarity(stock_logits(bundle, ids), want, dim=0).item()
+    assert cosine > 0.9  # Another model gives about 0.
 
 
 def stock_bundle(checkpoint, folder, precision):

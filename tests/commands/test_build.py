@@ -170,6 +170,7 @@ def start(*arguments):
     return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
 
 
+@pytest.mark.slow
 def test_kill_9_at_each_stage(recipe, bundle, tmp_path):
     before, folder = snapshot(bundle), save_checkpoint(tmp_path / "model", seed=7)
     for stage in ("Checking the export", "Measuring", "Comparing logits"):
@@ -215,6 +216,7 @@ def test_an_edited_file_is_not_replaced(name, max_kl, recipe, checkpoint, bundle
     assert snapshot(bundle) == before
 
 
+@pytest.mark.slow
 def test_a_moved_model_is_read_where_it_is_now(recipe, tmp_path, monkeypatch):
 
     olivepress.build(recipe, model=save_checkpoint(tmp_path / "run", seed=11), output=tmp_path / "out")

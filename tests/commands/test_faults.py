@@ -14,7 +14,7 @@ from tiny_qwen3_asr import save_qwen
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL = {"smol": ("llm", SMOL), "whisper": ("whisper", "openai/whisper-tiny"), "cnn": ("cnn", "timm/resnet18.a1_in1k")}
-QUICK = ("max_length above the context", "no system turn", "a word as end token", "no rule against repeats")
+QUICK = ("max_length above the context", "no system turn", "a word as end token")
 
 
 @pytest.fixture(scope="module")

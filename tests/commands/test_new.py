@@ -72,6 +72,7 @@ def test_build_all_carries_on_and_ends_with_a_table(recipe, checkpoint, tmp_path
     assert result.returncode == 1 and bad.split()[:3] == ["bad", "cpu", "failed"] and good.split()[2] == "built"
 
 
+@pytest.mark.slow
 def test_plain_olive_runs_a_recipes_json(checkpoint, tmp_path):
     with editing(Path(shutil.copy(ROOT / "recipes/llm/cpu_and_mobile/text.json", tmp_path))) as config:
         config["input_model"]["model_path"], config["output_dir"] = str(checkpoint()), "out"

@@ -44,7 +44,7 @@ def test_swapped_weights(foreign, checkpoint):
                 n.replace(".0.", ".x.").replace(".1.", ".0.").replace(".x.", ".1.") for n in node.input[1:]
             ]
     onnx.save(model, foreign / "model.onnx")
-    assert "layer 1" in failures(foreign, checkpoint())["weights"]
+    assert "MLP of layer 0" in failures(foreign, checkpoint())["weights"]
 
 
 def test_a_wrong_rope_base(precision, checkpoint, tmp_path):

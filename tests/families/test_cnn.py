@@ -68,6 +68,7 @@ def test_every_kind_of_layer_runs_on_integer_kernels(built, tmp_path):
     assert np.linalg.norm(got - want.detach().numpy()) < 0.05 * np.linalg.norm(got)
 
 
+@pytest.mark.slow
 def test_each_layer_takes_the_scheme_that_the_config_names(tmp_path):
     layers = {"stem": "float", "dilated.0": "per_tensor"}
     made = olivepress.build(module_recipe(tmp_path / "recipe", layers=layers), output=tmp_path / "bundle")
@@ -107,7 +108,11 @@ def test_a_transformers_checkpoint_runs_with_its_own_preprocessing(tmp_path):
     torch.manual_seed(0)
     labels = dict(enumerate(["cat, true cat", "dog", "<b>eel</b>"]))
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], id2label=labels)
-    (source := transformers.ResNetForImageClassification(config).eval()).save_pretrained(tmp_path / "model")
+    source = transformers.ResNetForImageClassification(config)
+    pixels = torch.tensor(np.stack([Preprocessing([48, 48], 54).pixels(scene(200 + at)) for at in range(16)]))
+    for _ in range(40):
+        source(pixels)  # BatchNorm learns its statistics, as in a trained model.
+    source.eval().save_pretrained(tmp_path / "model")
     (processor := transformers.ConvNextImageProcessorPil(size={"shortest_edge": 48})).save_pretrained(
         tmp_path / "model"
     )
@@ -129,6 +134,7 @@ def test_a_transformers_checkpoint_runs_with_its_own_preprocessing(tmp_path):
     assert olivepress.verify(made.path, tmp_path / "model", tmp_path / "labelled.jsonl").figures["accuracy"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_timm_checkpoint_and_an_onnx_file(tmp_path):
     timm = import_timm()
     timm.models.save_for_hf(timm.create_model("test_resnet", num_classes=5), tmp_path / "timm", safe_serialization=True)

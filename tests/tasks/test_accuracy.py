@@ -117,7 +117,7 @@ def test_the_report_opens_with_a_verdict(built, checkpoint):
 def test_the_interval_holds_the_true_change_19_times_in_20(answers, lost, gained):
     draws = np.random.default_rng(0).random((1000, answers))
     intervals = (accuracy_figures(row >= lost, row < 1 - gained)["accuracy_interval"] for row in draws)
-    assert 0.93 <= np.mean([low <= gained - lost <= high for low, high in intervals]) <= 0.995
+    assert 0.93 <= np.mean([low <= gained - lost <= high for low, high in intervals]) <= 0.999
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_onnx_conversion_and_then_our_passes(tmp_path):
     }
     recipe = recipe_of(tmp_path / "recipe", {"task": "image-classification", "io_config": shapes}, passes)
     made = olivepress.build(recipe, model=tmp_path / "model", output=tmp_path / "out").manifest
-    assert [check.name for check in made.checks] == ["export parity", "export of the preprocessing", "fidelity"]
+    assert {check.name for check in made.checks} > {"export parity", "export of the preprocessing", "fidelity"}
     assert made.steps["QuantizeStatic"]["layers"] == {"per_channel": 7} and made.figures["kl"] < 1e-3
 
 

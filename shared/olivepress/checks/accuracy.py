@@ -11,12 +11,12 @@ _NORMAL_95 = 1.96
 
 
 def accuracy_figures(ours: Sequence[bool], theirs: Sequence[bool]) -> dict[str, Any]:
-    """The interval is of the bundle's share less the source's: Agresti and Min's, for paired answers."""
+    """The interval is of the bundle's share less the source's: Bonett and Price's, for paired answers."""
     lost = int(np.greater(theirs, ours).sum())
     gained = int(np.greater(ours, theirs).sum())
     padded = len(ours) + 2
     middle = (gained - lost) / padded
-    reach = _NORMAL_95 * np.sqrt(lost + gained + 1 - (gained - lost) ** 2 / padded) / padded
+    reach = _NORMAL_95 * np.sqrt(lost + gained + 2 - (gained - lost) ** 2 / padded) / padded
     return {
         "accuracy": round(float(np.mean(ours)), 4),
         "source_accuracy": round(float(np.mean(theirs)), 4),
