@@ -20,9 +20,10 @@ def stock_logits(bundle, ids):
 
 def assert_follows_source(bundle, checkpoint):
     ids = list(range(10, 90))
-    want = reference.load_exact(checkpoint)(torch.tensor([ids])).logits[0, -1]
-    cosine = torch.cosine_similarity(stock_logits(bundle, ids), want, dim=0).item()
-    assert cosine > 0.9  # Another model gives about 0.
+    lengths = range(73, 81)
+    want = reference.load_exact(checkpoint)(torch.tensor([ids])).logits[0, -len(lengths) :]
+    got = torch.stack([stock_logits(bundle, ids[:length]) for length in lengths])
+    assert torch.cosine_similarity(got, want).mean().item() > 0.9  # Another model gives about 0.
 
 
 def stock_bundle(checkpoint, folder, precision):

@@ -178,7 +178,7 @@ def test_another_tools_graph_can_be_traced(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_that_ends_in_softmax_runs(tmp_path):
-    module = torch.nn.Sequential(tiny_cnn.load(None), torch.nn.Softmax(1))
+    module = torch.nn.Sequential(tiny_cnn.load(None), torch.nn.Softmax(1)).eval()
     torch.onnx.export(module, torch.zeros(1, 3, 33, 30), tmp_path / "net.onnx", dynamo=False)
     made = olivepress.build("cnn", model=tmp_path / "net.onnx", output=tmp_path / "bundle")
     scene(1).save(tmp_path / "photo.png")
