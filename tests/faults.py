@@ -8,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from conftest import editing
+from olivepress.graph.embeddings import IMAGE_ENTRY
 
 GENAI, PLAIN, RULES = "genai_config.json", "inference.json", "generation_config.json"
 TEMPLATE = "chat_template.jinja"
@@ -71,8 +72,8 @@ def after_output(op_type, operand, file="model.onnx"):
     return graph(edit, file)
 
 
-def bias(size, token, amount):
-    return np.where(np.arange(size) == token, amount, 0)
+def bias(size, tokens, amount):
+    return np.where(np.isin(np.arange(size), tokens), amount, 0)
 
 
 def attention(name, value):
@@ -130,6 +131,8 @@ class Fault:
 
 
 SMOL_VOCABULARY = 49152
+SMOL_DIGITS = range(32, 42)
+ANY_KL = {"max_kl": 100}
 STFT = "feature_extraction.sequence.1.operation.attrs"
 FAULTS = [
     Fault("text", "a download cut short", cut_short, "files", "truncated"),
@@ -162,18 +165,18 @@ FAULTS = [
     Fault("smol", "a dead MLP", tensors("15.mlp.down_proj", np.zeros_like), "weights", "MLP of layer 15"),
     Fault("smol", "an MLP at half scale", tensors("20.mlp.down_proj", lambda x: x / 2), "weights", "MLP of layer 20"),
     Fault("smol", "a dead attention", tensors("22.attn.o_proj", np.zeros_like), "weights", "attention of layer 22"),
-    Fault("smol", "another temperature", setting(GENAI, "search.do_sample", True), "settings", "do_sample"),
+    Fault("smol", "sampling by default", setting(GENAI, "search.do_sample", True), "settings", "do_sample"),
     Fault("smol", "a wrong RoPE base", tensors("rotary.constant_4", lambda x: x**0.97), "position encoding", "RoPE"),
     Fault("smol", "a window of 260", attention("local_window_size", 260), "fidelity at position 1500"),
     Fault("smol", "a flat output", after_output("Mul", 0.6), "fidelity at short positions", "KL"),
     Fault("smol", "an end token too rare", after_output("Add", bias(SMOL_VOCABULARY, 2, -15)), "stopping", "0 of 20"),
     Fault(
         "smol",
-        "a lost digit",
-        after_output("Add", bias(SMOL_VOCABULARY, 35, -6) + bias(SMOL_VOCABULARY, 34, -6)),
+        "digits too rare",
+        after_output("Add", bias(SMOL_VOCABULARY, SMOL_DIGITS, -9)),
         "accuracy",
         "lost",
-        options={"max_drop": 15},
+        options=ANY_KL | {"max_drop": 15},
     ),
     Fault("base", "an end token too common", after_output("Add", bias(50257, 50256, 7)), "stopping", "of 12"),
     Fault(
@@ -205,7 +208,8 @@ FAULTS = [
         "suppress_tokens is missing",
     ),
     Fault("whisper", "swapped languages", swapped_tokens("<|de|>", "<|fr|>"), "settings", "<|de|>"),
-    Fault("whisper", "swapped words", swapped_tokens('"Ġthe"', '"Ġof"'), "tokens", "decodes", False),
+    Fault("whisper", "a word misspelt", swapped_tokens('"Ġthe"', '"ĠThe"'), "tokens", "decodes"),
+    Fault("whisper", "an encoder output scaled", after_output("Mul", 2, "encoder.onnx"), "encoder", "PyTorch"),
     Fault(
         "whisper",
         "another window function",
@@ -228,7 +232,7 @@ FAULTS = [
         after_output("Add", bias(51865, 50257, 12), "decoder.onnx"),
         "words",
         "WER",
-        options={"max_kl": 100},
+        options=ANY_KL,
     ),
     Fault("qwen3_asr", "a wrong end token", setting(GENAI, "model.eos_token_id", 7), "settings", "eos_token_id"),
     Fault(
@@ -245,9 +249,9 @@ FAULTS = [
     ),
     Fault("cnn", "another size", setting(PLAIN, "preprocessing.size", [192, 192]), "settings", "size"),
     Fault("cnn", "a model of zeros", after_output("Mul", 0), "images matter", "100%", False),
-    Fault("cnn", "scores halved", after_output("Mul", 0.45), "images matter", options={"max_kl": 100}),
-    Fault("cnn", "one class too likely", after_output("Add", bias(1000, 0, 12)), "top class", options={"max_kl": 100}),
-    Fault("cnn", "scores too sharp", after_output("Mul", 1.4), "fidelity", "KL"),
+    Fault("cnn", "scores halved", after_output("Mul", 0.45), "images matter", options=ANY_KL),
+    Fault("cnn", "one class too likely", after_output("Add", bias(1000, 0, 25)), "top class", options=ANY_KL),
+    Fault("cnn", "scores too sharp", after_output("Mul", 1.4), "fidelity", "KL", options={"max_kl": 0.03}),
     Fault(
         "vision",
         "red and blue swapped",
@@ -255,9 +259,18 @@ FAULTS = [
         "colours",
         "swapped",
     ),
-    Fault("vision", "images ignored", graph(ignoring_images, "decoder/model.onnx"), "images matter", "", False),
+    Fault("vision", "images ignored", graph(ignoring_images, "decoder/model.onnx"), "images matter", options=ANY_KL),
+    Fault(
+        "vision",
+        "images too loud",
+        tensors(IMAGE_ENTRY, lambda x: x * 3, "decoder/model.onnx"),
+        "fidelity with an image",
+        options={"max_kl": 0.06},
+    ),
     Fault("vision", "features scaled", after_output("Mul", 1.3, "vision/model.onnx"), "vision features"),
     Fault("seq2seq", "no rule against repeats", setting(RULES, "no_repeat_ngram_size", None), "settings", "no_repeat"),
-    Fault("seq2seq", "a context too long", setting(PLAIN, "context_length", 1024), "settings", "1024", False),
+    Fault("seq2seq", "a context too long", setting(PLAIN, "context_length", 1024), "settings", "1024"),
     Fault("seq2seq", "another tokenizer's merges", without_merges, "token ids", "differ"),
+    Fault("t5", "a flat output", after_output("Mul", 0.4, "decoder.onnx"), "fidelity", "KL"),
+    Fault("t5", "no end token", after_output("Add", bias(32128, 1, -60), "decoder.onnx"), "stopping", options=ANY_KL),
 ]

@@ -8,12 +8,16 @@ import pytest
 import olivepress
 from conftest import copy_recipe
 from faults import FAULTS
+from olivepress.basics.source import find_source
 from stock import stock_bundle
 from tiny import save_seq2seq
 from tiny_qwen3_asr import save_qwen
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL = {"smol": ("llm", SMOL), "whisper": ("whisper", "openai/whisper-tiny"), "cnn": ("cnn", "timm/resnet18.a1_in1k")}
+REAL["t5"] = ("seq2seq", "google-t5/t5-small")
+# Tests beside each family have the faults for these, which take another build.
+TESTED_ELSEWHERE = {"portraits"}
 QUICK = ("max_length above the context", "no system turn", "a word as end token")
 
 
@@ -76,15 +80,23 @@ def test_a_fault_is_named(fault, sound, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", dict.fromkeys(fault.bundle for fault in FAULTS))
-def test_our_sound_bundles_pass(kind, sound, tmp_path):
+def test_our_sound_bundles_pass_checks_that_each_catch_a_fault_alone(kind, sound, tmp_path):
     original, model = sound(kind)
     options = {"max_drop": 15} if kind == "smol" else {}
-    assert failures(bare_copy(original, tmp_path), model, **options) == {}
+    verdict = olivepress.verify(bare_copy(original, tmp_path), model, **options)
+    assert verdict.passed, [str(check) for check in verdict.checks if not check.passed]
+    needed = {fault.check.replace("export parity", "fidelity") for fault in FAULTS if fault.is_alone}
+    run = {check.name.replace("export parity", "fidelity") for check in verdict.checks if "float16" not in check.name}
+    assert {name for name in run - needed - TESTED_ELSEWHERE if "at position" not in name} == set()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int4", "int8", "fp32"])
 def test_the_stock_builders_bundles_pass(precision, tmp_path):
-    from olivepress.basics.source import find_source
-
     assert failures(stock_bundle(find_source(SMOL).fetch(), tmp_path / "stock", precision), SMOL) == {}
+
+
+@pytest.mark.slow
+def test_the_stock_builders_whisper_passes(tmp_path):
+    _, model = REAL["whisper"]
+    assert failures(stock_bundle(find_source(model).fetch(), tmp_path / "stock", "fp32"), model) == {}

@@ -61,7 +61,7 @@ class Seq2SeqProof(Proof):
             Check("token ids", not differing, f"differ on {differing[0]!r}" if differing else "equal to transformers'"),
             fidelity.parity_or_kl_check(distance, self.kl_limit, model.provider),
         ]
-        if not np.isfinite(distance.kl).all():
+        if not (checks[0].passed and np.isfinite(distance.kl).all()):
             return Verdict(checks)
         replies = [rules.write(model.model, source_of(recording.prompt))[0] for recording in self.expected]
         source_replies = [recording.reply for recording in self.expected]

@@ -105,7 +105,7 @@ class TextProof(Proof):
     def _settings_check(self, model: TextModel) -> Check:
         faults = list(generator_faults(model.config, self.context))
         stated = generation_settings(self.checkpoint, [*genai_config.SAMPLING_DEFAULTS, "min_length"])
-        neutral = {"min_length": 0, "repetition_penalty": 1.0, "num_beams": 1}
+        neutral = {"do_sample": False, "min_length": 0, "repetition_penalty": 1.0, "num_beams": 1}
         faults += differences(neutral | model.config["search"], neutral | stated)
         pad = model.config["model"].get("pad_token_id")
         if pad not in (None, *self.stops, *self.tokenizer.added_tokens_decoder) and 0 <= pad < len(self.tokenizer):
