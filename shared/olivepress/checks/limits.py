@@ -4,7 +4,7 @@ from pathlib import Path
 
 from olivepress.bundle import contents
 
-# By the bits of the narrowest weights, as a share of the limit for 4. See docs/benchmarks.md for what sound ones reach.
+# By the bits of the narrowest weights, as a share of the limit for 4. docs/bundles.md has what sound ones reach.
 _SHARE_BY_BITS = {8: 0.1, 16: 0.02}
 
 

@@ -31,6 +31,7 @@ class Image(Task):
     max_kl = 0.2
     pipeline_tag = "image-classification"
     checked_on = "drawn pictures"
+    reply_labels = ("picture", "class")
     exercised_by = "classifies a picture"
     figure_titles: ClassVar = {"top1_agreement": "Same top class", "images_per_second": "Images a second"}
 

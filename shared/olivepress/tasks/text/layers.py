@@ -159,6 +159,5 @@ def _layer_check(errors: dict[int, np.ndarray], missing: dict[tuple[int, str], f
             return Check("weights", False, detail, provider)
     detail = f"attention keys are within {max(medians.values()):.0%} of the source's in all {len(medians)} layers"
     if missing:
-        furthest = max(map(abs, missing.values()))
-        detail += f", and each part's effect within {furthest:.0%} (limit {_MOST_MISSING:.0%})"
+        detail += f", and no MLP's or attention's effect is off by {_MOST_MISSING:.0%}"
     return Check("weights", True, detail, provider)

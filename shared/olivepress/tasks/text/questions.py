@@ -62,7 +62,7 @@ def parse_messages(messages: Any) -> Messages:
     turns = [fields_of(message) for message in messages] if isinstance(messages, list) else []
     if not turns or not all(isinstance(turn.get(key), str) for turn in turns for key in ("role", "content")):
         raise ValueError('each message needs a "role" and a "content", both strings.')
-    return [{"role": turn["role"].lower(), "content": turn["content"]} for turn in turns]
+    return [{"role": turn["role"].strip().lower(), "content": turn["content"]} for turn in turns]
 
 
 def parse_question(fields: Mapping[str, Any]) -> Question:
