@@ -1,5 +1,6 @@
 """Checkpoints shaped like the most downloaded ones build at the default effort, and are right."""
 
+import statistics
 from unittest import mock
 
 import onnx
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import olivepress
-from conftest import editing
+from conftest import copy_recipe, editing
 from olivepress import OlivepressError
 from olivepress.basics.devices import CPU, CUDA
 from olivepress.basics.source import Source
@@ -26,6 +27,12 @@ IDS = list(range(20, 170))
 QUICK = ("qwen3.5", "granite3-moe")
 
 
+@pytest.fixture(scope="module")
+def roomy_recipe(tmp_path_factory):
+    """Random weights are the hardest to round, and at 4 bits their noise would hide a fault."""
+    return copy_recipe(tmp_path_factory.mktemp("recipes") / "roomy", headroom=0.4)
+
+
 def cases(names):
     return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
 
@@ -40,11 +47,13 @@ def relative_error(got, want):
 
 
 @pytest.mark.parametrize("name", cases(PUBLISHED))
-def test_it_builds_and_follows_its_source(name, recipe, tmp_path):
+def test_it_builds_and_follows_its_source(name, roomy_recipe, tmp_path):
     checkpoint = save_published(tmp_path / "model", name)
-    made = olivepress.build(recipe, model=checkpoint, output=tmp_path / "out")
-    # Random weights are the hardest to round. Another model is off by 1.4.
-    assert relative_error(stock_logits(made.path, IDS), source_logits(checkpoint)[-1]) < 0.45
+    made = olivepress.build(roomy_recipe, model=checkpoint, output=tmp_path / "out")
+    want = source_logits(checkpoint)
+    errors = [relative_error(stock_logits(made.path, IDS[:end]), want[end - 1]) for end in range(70, 151, 10)]
+    # Single positions vary widely. Another model is off by 1.4.
+    assert statistics.median(errors) < 0.35
     config = genai_config.read(made.path)
     assert config["search"]["max_length"] == 4096
     assert len(genai_config.stop_ids(config)) == len(PUBLISHED[name].stops)
