@@ -21,7 +21,7 @@ from olivepress.graph import io
 from olivepress.quantize.matrices import find_matrices
 from olivepress.quantize.program import FloatWeights, Program, window_feeds
 from published import PUBLISHED, save_published
-from stock import stock_logits
+from stock import stock_bundle, stock_logits
 
 IDS = list(range(20, 170))
 QUICK = ("qwen3.5", "granite3-moe")
@@ -148,13 +148,9 @@ def test_awq_and_gptq_are_widened_exactly(settings, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["awq", "gptq"])
 def test_awq_and_gptq_build_the_model_that_the_stock_builder_reads(method, recipe, tmp_path):
-    from onnxruntime_genai.models import builder
-
     checkpoint = save_published(tmp_path / "model", "mistral")
     quantize_checkpoint(checkpoint, method, sym=False)
-    arguments = (str(checkpoint), str(checkpoint), str(tmp_path / "stock"), "int4", "cpu", str(tmp_path / "cache"))
-    builder.create_model(*arguments, **builder.parse_extra_options(*arguments, ["hf_token=false"]))
-    stock = stock_logits(tmp_path / "stock", IDS).view(-1, 640)[-1]
+    stock = stock_logits(stock_bundle(checkpoint, tmp_path / "stock", "int4"), IDS).view(-1, 640)[-1]
     assert relative_error(source_logits(FAMILY.readable(checkpoint))[-1], stock) < 0.15
     made = olivepress.build(recipe, model=checkpoint, output=tmp_path / "out")
     assert relative_error(stock_logits(made.path, IDS), stock) < 0.45
