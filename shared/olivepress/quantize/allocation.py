@@ -15,7 +15,7 @@ from olivepress.graph.nbits import HELPER_SHIFTS, PER_CHANNEL_BITS, Format
 from olivepress.quantize.grid import round_to_nearest
 from olivepress.quantize.matrices import Matrix
 from olivepress.quantize.options import QuantizeOptions
-from olivepress.quantize.rounding import column_feedback, row_feedback
+from olivepress.quantize.feedback import column_feedback, row_feedback
 from olivepress.quantize.statistics import WHOLE_TENSOR, Sensitivity
 
 # Decoding is bound by memory, so time is counted in bytes: what could be read while handling a block or a node.
@@ -66,13 +66,11 @@ def measure_losses(weight: Tensor, formats: Sequence[Format], sensitivity: Sensi
         column_cost = torch.ones_like(weight[0])
         stakes = energy / energy.sum()
     else:
-        across = column_feedback(sensitivity.columns)
+        across = column_feedback(sensitivity.columns, weight.shape[1] / sensitivity.tokens)
         column_cost = across.cost * across.measured_share
-        row_cost = sensitivity.rows
-        if row_cost.ndim == 2:
-            # The coupling of rows carries over to other text only in part.
-            down = row_feedback(row_cost)
-            row_cost = down.cost * down.measured_share**0.5
+        down = row_feedback(sensitivity.rows, len(weight) / sensitivity.tokens)
+        # The coupling of rows carries over to other text only in part.
+        row_cost = down.cost * down.measured_share**0.5
         stakes = energy * row_cost / 2
     count = max(8, _WEIGHTS_SAMPLED // weight.shape[1])
     marks = (torch.arange(count).to(stakes) + 0.5) / count * stakes.sum()

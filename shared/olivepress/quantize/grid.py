@@ -31,7 +31,7 @@ def choose_scales(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Tensor, Te
     cost = _in_blocks(cost / cost.max(), fmt)
     chosen = []
     for rows in weight.split(rows_at_once(weight)):
-        blocks = _in_blocks(rows, fmt)
+        blocks = _in_blocks(rows.contiguous(), fmt)
         below, above = (-blocks.amin(-1, keepdim=True)).clamp(min=0), blocks.amax(-1, keepdim=True).clamp(min=0)
         if fmt.symmetric:
             # There is one more negative code than positive, and the scale's sign turns it to the longer side.
@@ -56,21 +56,29 @@ def choose_scales(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Tensor, Te
     return scales, zeros
 
 
-def grid_of(scales: Tensor, zeros: Tensor, fmt: Format, columns: int) -> Tensor:
-    """For each weight, as [field, columns, rows]: its step and zero, and its helper's shift (in steps) and zero."""
-    column = torch.arange(columns, device=scales.device)
-    scales, zeros = scales.T.contiguous(), zeros.T.contiguous()
+def by_group(x: Tensor, fmt: Format) -> Tensor:
+    """A view of [..., columns, rows] as [..., place in its group, groups, rows]."""
+    return x.view(*x.shape[:-2], -1, fmt.group or 1, x.shape[-1]).transpose(-3, -2)
+
+
+def grid_of(scales: Tensor, zeros: Tensor, fmt: Format, columns: Tensor) -> list[Tensor]:
+    """For these columns, by group: each weight's step and zero, and its helper's shift (in steps) and zero.
+
+    Scales and zeros are [blocks, rows].
+    """
+    column = columns.view(-1, fmt.group or 1).T
     if not fmt.group:
-        return torch.stack([scales[column // fmt.block], zeros[column // fmt.block]])
-    group = column // fmt.group
+        block = column // fmt.block
+        return [scales[block], zeros[block]]
+    group = column[:1] // fmt.group
     block = (column + group) // fmt.block
     helper_block = (group * (fmt.group + 1) + fmt.group) // fmt.block
-    shifts = torch.tensor(HELPER_SHIFTS[fmt.group]).to(scales)[column % fmt.group, None]
+    shifts = scales.new_tensor(HELPER_SHIFTS[fmt.group])[:, None, None]
     steps = scales[block]
-    return torch.stack([steps, zeros[block], shifts * scales[helper_block] / steps, zeros[helper_block]])
+    return [steps, zeros[block], shifts * scales[helper_block] / steps, zeros[helper_block]]
 
 
-def snap(target: Tensor, grid: Tensor, cost: Tensor, top: int, codes: Tensor) -> Tensor:
+def snap(target: Tensor, grid: list[Tensor], cost: Tensor, top: int, codes: Tensor) -> Tensor:
     """The nearest values for whole groups, whose weights lie along the first axis.
 
     Writes each weight's code to `codes[0]`, and its helper's to `codes[1]`.
@@ -82,11 +90,12 @@ def snap(target: Tensor, grid: Tensor, cost: Tensor, top: int, codes: Tensor) ->
         options = torch.arange(top + 1).to(target).view(-1, *[1] * target.ndim)
         tried = torch.addcmul(exact.addcmul(helper_zero, shift), options, shift, value=-1)
         misses = tried.round().clamp_(0, top).sub_(tried).square_().mul_(cost * step.square())
-        codes[1] = misses.sum(1).min(0).indices
-        moved = (codes[1] - helper_zero) * shift
+        best = misses.sum(1).min(0).indices
+        codes[1] = best
+        moved = (best - helper_zero) * shift
         exact, zero = exact - moved, zero - moved
-    torch.clamp(exact.round_(), 0, top, out=codes[0])
-    return (codes[0] - zero).mul_(step)
+    codes[0] = exact.round_().clamp_(0, top)
+    return exact.sub_(zero).mul_(step)
 
 
 def to_blocks(codes: Tensor, scales: Tensor, zeros: Tensor, fmt: Format) -> Blocks:
@@ -104,21 +113,17 @@ def to_blocks(codes: Tensor, scales: Tensor, zeros: Tensor, fmt: Format) -> Bloc
 def round_to_nearest(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Blocks, Tensor]:
     """Each group on its own. Also returns the squared error of each row, weighted by `cost`."""
     scales, zeros = choose_scales(weight, fmt, cost)
-
-    def by_group(x: Tensor) -> Tensor:
-        return x.unflatten(-2, (-1, fmt.group or 1)).transpose(-3, -2)
-
-    weights = by_group(cost[:, None])
-    pieces = (tensor.split(rows_at_once(weight)) for tensor in (weight, scales, zeros))
-    all_codes, errors = [], []
-    for rows, row_scales, row_zeros in zip(*pieces, strict=True):
-        grid = grid_of(row_scales, row_zeros, fmt, weight.shape[1])
-        target = by_group(rows.T.contiguous())
-        codes = torch.empty_like(grid[:2])
-        values = snap(target, by_group(grid), weights / cost.max(), 2**fmt.bits - 1, by_group(codes))
+    weights = by_group(cost[:, None] / cost.max(), fmt)
+    columns = torch.arange(len(cost), device=weight.device)
+    codes = torch.empty(2, *weight.T.shape, dtype=torch.uint8, device=weight.device)
+    errors = []
+    height = rows_at_once(weight)
+    for rows in (slice(start, start + height) for start in range(0, len(weight), height)):
+        grid = grid_of(scales[rows].T.contiguous(), zeros[rows].T.contiguous(), fmt, columns)
+        target = by_group(weight[rows].T.contiguous(), fmt)
+        values = snap(target, grid, weights, 2**fmt.bits - 1, by_group(codes[..., rows], fmt))
         errors.append(values.sub_(target).square_().mul_(weights).sum((0, 1)))
-        all_codes.append(codes[: 2 if fmt.group else 1].byte())
-    return to_blocks(torch.cat(all_codes, -1), scales, zeros, fmt), torch.cat(errors)
+    return to_blocks(codes, scales, zeros, fmt), torch.cat(errors) * cost.max()
 
 
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor, fmt: Format, columns: int) -> Tensor:

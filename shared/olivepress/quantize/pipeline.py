@@ -19,7 +19,7 @@ from olivepress.basics.progress import say, track
 from olivepress.graph import edit
 from olivepress.graph.experts import replace_experts
 from olivepress.graph.float16 import store_as_float16
-from olivepress.graph.nbits import Blocks, Format, replace_with_blocks
+from olivepress.graph.nbits import Blocks, Format, pack, replace_with_blocks, unpack
 from olivepress.interfaces.task import Calibration
 from olivepress.quantize import allocation, statistics
 from olivepress.quantize.allocation import Menu
@@ -38,7 +38,6 @@ _WORTH_HALVING = 16384
 _GRAPH_GROWTH = 1.15
 _GRAPH_SLACK = 8000
 _CURVE_POINTS = 16
-_BLOCK_FIELDS = ("codes", "scales", "zeros")
 # Without calibration there is no accuracy to spare, so more bytes are allowed and speed comes second.
 # Large models bear rounding better, and need less of that.
 _UNCALIBRATED_HEADROOM = 0.1
@@ -105,23 +104,30 @@ def _quantize_matrices(
     chosen = _choose(menus, losses, fixed, options)
     chosen = [chosen[index - matrix.is_second_of_mixture] for index, matrix in enumerate(matrices)]
     formats = [[menu.formats[index] for index in menu.plans[plan]] for menu, plan in zip(menus, chosen, strict=True)]
-    rounded = {
-        matrix: _round(matrix, index, formats[index], measured, step_cache.device)
-        for index, matrix in enumerate(track(matrices, "Rounding"))
-    }
-    if options.effort == "best" and ends_in_logits(job.graph):
+    rounded: dict[Matrix, list[Blocks]] = {}
+    distils = options.effort == "best" and ends_in_logits(job.graph)
+    for index, matrix in enumerate(track(matrices, "Rounding")):
+        rounded[matrix] = _round(matrix, index, formats[index], measured, step_cache.device)
+        if not distils and (matrix.is_second_of_mixture or not matrix.mixture):
+            _replace(rounded)
+    if distils:
         windows = _windows(job, options, step_cache)
         notes["distillation"] = distill_scales(program, rounded, windows, options.windows[1], step_cache)
+        _replace(rounded)
     notes["matrices"] = list(map(_describe, matrices, formats, strict=True))
     if measured is not None:
         notes["predicted_kl"] = float(allocation.total(losses, chosen))
         notes["curve"] = _curve(menus, losses, fixed)
-    for index, matrix in enumerate(matrices):
+    return notes
+
+
+def _replace(rounded: dict[Matrix, list[Blocks]]) -> None:
+    """Move them into the graph, where their codes take half the memory."""
+    for before, matrix in itertools.pairwise([*rounded][:1] + [*rounded]):
         if matrix.mixture is None:
             replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
         elif matrix.is_second_of_mixture:
-            replace_experts(matrix.mixture, rounded.pop(matrices[index - 1]), rounded.pop(matrix))
-    return notes
+            replace_experts(matrix.mixture, rounded.pop(before), rounded.pop(matrix))
 
 
 def _selected(matrices: list[Matrix], options: QuantizeOptions) -> list[Matrix]:
@@ -202,16 +208,24 @@ def _round(
 ) -> list[Blocks]:
     if step_cache is None:
         parts = zip(matrix.read_parts(device), formats, strict=True)
-        return [round_to_nearest(weight.contiguous(), fmt, torch.ones_like(weight[0]))[0] for weight, fmt in parts]
+        return [round_to_nearest(weight, fmt, torch.ones_like(weight[0]))[0] for weight, fmt in parts]
     keys = [f"rounded-{index}-{part}-{key_of(repr(fmt))}" for part, fmt in enumerate(formats)]
     if not all(key in step_cache for key in keys):
         known = statistics.read_sensitivity(step_cache, matrix, index)
         for key, weight, fmt, sensitivity in zip(keys, matrix.read_parts(device), formats, known, strict=True):
             if key not in step_cache:
                 blocks = round_matrix(weight, fmt, sensitivity)
-                step_cache[key] = {name: torch.from_numpy(getattr(blocks, name)) for name in _BLOCK_FIELDS}
+                fields = {"codes": pack(blocks.codes, _stored_bits(fmt)), "scales": blocks.scales, "zeros": blocks.zeros}
+                step_cache[key] = {name: torch.from_numpy(data) for name, data in fields.items()}
     saved = ({name: tensor.cpu().numpy() for name, tensor in step_cache[key].items()} for key in keys)
-    return [Blocks(fmt, **fields) for fmt, fields in zip(formats, saved, strict=True)]
+    return [
+        Blocks(fmt, unpack(fields["codes"], _stored_bits(fmt)), fields["scales"], fields["zeros"])
+        for fmt, fields in zip(formats, saved, strict=True)
+    ]
+
+
+def _stored_bits(fmt: Format) -> int:
+    return 8 if fmt.is_per_channel else fmt.bits
 
 
 def _describe(matrix: Matrix, formats: list[Format]) -> dict[str, Any]:

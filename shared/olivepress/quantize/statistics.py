@@ -4,6 +4,7 @@ For a small change D of a matrix, the KL divergence is about trace(D' G D H) / 2
 matrix's inputs and G that of the gradients at its outputs, each token weighted by the size of the other.
 """
 
+from olivepress.quantize import covariance
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +23,10 @@ from olivepress.quantize.step_cache import StepCache
 # Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
 _COLUMN_TEMPERING = 0.75
 _ROW_TEMPERING = 0.5
-_EXACT_SHARE = 32
+# In a wider matrix, so few tokens tell little of how the columns interact, at a cost that grows with their square.
+_WIDEST_COUPLED = 4096
+_TOKENS_PER_COUPLED_COLUMN = 3
+_PAIRS = ".pairs"
 _PRIOR_TOKENS_PER_COLUMN = 0.5
 _BLOCKS = get_args(BlockSize)
 WHOLE_TENSOR = 0
@@ -32,9 +36,11 @@ _NEVER_ZERO = 1e-20
 @dataclass
 class Sensitivity:
     columns: Tensor
-    """H, per token."""
+    """H, per token: a matrix, or only its diagonal."""
     rows: Tensor
     """G, with a trace of one: a matrix, or only its diagonal."""
+    tokens: int
+    """That they were measured on."""
     input_rounding: dict[int, float] = field(default_factory=dict)
     """By block size or WHOLE_TENSOR, the KL that comes from the runtime's rounding of the inputs to 8 bits."""
 
@@ -44,8 +50,9 @@ def read_sensitivity(step_cache: StepCache, matrix: Matrix, index: int) -> list[
     uses = [step_cache[key] for key in (f"product-{index}", f"lookup-{index}") if key in step_cache]
     parts = []
     for part in range(len(matrix.parts)):
-        columns = torch.stack([_with_trace(use[f"columns{part}"], use[f"total{part}"]) for use in uses]).sum(0)
-        parts.append(Sensitivity(columns, _with_trace(uses[0][f"rows{part}"], 1)))
+        first, *others = (_with_trace(_read(use, f"columns{part}"), use[f"total{part}"]) for use in uses)
+        seen = max(1, round(float(uses[0][f"seen{part}"] * uses[0]["tokens"])))
+        parts.append(Sensitivity(sum(others, first), _with_trace(_read(uses[0], f"rows{part}"), 1), seen))
         if matrix.product:
             totals = [float(uses[0][f"total{other}"]) + _NEVER_ZERO for other in range(len(matrix.parts))]
             losses = uses[0]["input_rounding"] * totals[part] / sum(totals)
@@ -53,22 +60,34 @@ def read_sensitivity(step_cache: StepCache, matrix: Matrix, index: int) -> list[
     return parts
 
 
-def _with_trace(covariance: Tensor, trace: Tensor | float) -> Tensor:
-    diagonal = covariance.diagonal() if covariance.ndim == 2 else covariance
-    diagonal += _NEVER_ZERO
-    return covariance / diagonal.sum() * (trace + _NEVER_ZERO)
+def _stored(sums: Tensors, tokens: int) -> Tensors:
+    stored = {name: covariance.diagonal_of(total) / tokens for name, total in sums.items()}
+    stored |= {name + _PAIRS: covariance.packed(total) for name, total in sums.items() if total.ndim == 2}
+    return stored | {"tokens": torch.tensor(tokens)}
+
+
+def _read(stored: Tensors, name: str) -> Tensor:
+    return covariance.unpacked(stored[name + _PAIRS], stored[name]) if name + _PAIRS in stored else stored[name].clone()
+
+
+def _with_trace(total: Tensor, trace: Tensor | float) -> Tensor:
+    """In place."""
+    diagonal = covariance.diagonal_of(total).add_(_NEVER_ZERO)
+    return total.div_(diagonal.sum()).mul_(trace + _NEVER_ZERO)
 
 
 def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tensors], step_cache: StepCache) -> None:
     """Sweep the stages forwards, then backwards. Activations wait on disk, and finished stages are skipped."""
     last = len(program.stages) - 1
+    tokens = sum(map(tokens_in, batches))
+    widest = max(_WIDEST_COUPLED, tokens // _TOKENS_PER_COUPLED_COLUMN)
     sweeps = [(index, False) for index in range(last)] + [(index, True) for index in range(last, -1, -1)]
     todo = [(index, backwards) for index, backwards in sweeps if f"done-{index}-{backwards}" not in step_cache]
     steps = [(index, backwards, batch) for index, backwards in todo for batch in range(len(batches))]
     for index, backwards, batch in track(steps, "Measuring what each weight matters") if steps else ():
         stage = program.stages[index]
         if batch == 0:
-            watcher = _Watcher(program.device, fast_dtype(program.device), backwards)
+            watcher = _Watcher(program.device, fast_dtype(program.device), backwards, widest)
         inputs = step_cache[f"inputs-{index}-{batch}"] if index else moved(batches[batch], program.device)
         if backwards:
             fisher = partial(_fisher_probe, first=first_scored(batches[batch]))
@@ -81,11 +100,10 @@ def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tens
             with torch.no_grad():
                 step_cache[f"inputs-{index + 1}-{batch}"] = program.run(stage, inputs, watcher)
         if batch == len(batches) - 1:
-            tokens = sum(map(tokens_in, batches))
             for (use, matrix), sums in watcher.sums.items():
                 if matrix.mixture:
                     _fill_in_rare_experts(matrix, sums)
-                step_cache[f"{use}-{matrices.index(matrix)}"] = {name: total / tokens for name, total in sums.items()}
+                step_cache[f"{use}-{matrices.index(matrix)}"] = _stored(sums, tokens)
             step_cache[f"done-{index}-{backwards}"] = {}
             if backwards:
                 step_cache.discard(f"inputs-{index}-")
@@ -98,16 +116,17 @@ def _fill_in_rare_experts(matrix: Matrix, sums: Tensors) -> None:
     All experts read the same stream, so their mean is the first matrix's prior. The second reads the expert's own
     neurons, about which the others say nothing: there the prior leads to plain rounding.
     """
-    counts = sums.pop("counts").tolist()
+    counts = [float(sums[f"seen{expert}"]) for expert in range(len(matrix.parts))]
     own = [_with_trace(sums[f"columns{expert}"], 1) for expert in range(len(counts))]
     if matrix.is_second_of_mixture:
-        prior = torch.eye(matrix.columns).to(own[0]) / matrix.columns
+        prior = torch.zeros_like(own[0])
+        covariance.diagonal_of(prior).fill_(1 / matrix.columns)
     else:
-        prior = sum((count * covariance for count, covariance in zip(counts, own, strict=True)), 0 * own[0])
+        prior = sum((count * total for count, total in zip(counts, own, strict=True)), 0 * own[0])
         prior /= sum(counts)
     prior_tokens = _PRIOR_TOKENS_PER_COLUMN * matrix.columns
-    for expert, (count, covariance) in enumerate(zip(counts, own, strict=True)):
-        sums[f"columns{expert}"] = covariance.lerp_(prior, prior_tokens / (prior_tokens + count))
+    for expert, (count, total) in enumerate(zip(counts, own, strict=True)):
+        sums[f"columns{expert}"] = total.lerp_(prior, prior_tokens / (prior_tokens + count))
 
 
 def _fisher_probe(logits: Tensor, seed: int, first: int = 0) -> Tensor:
@@ -133,9 +152,10 @@ def _feature_probe(features: Tensor, seed: int) -> Tensor:
 
 
 class _Watcher(FloatWeights):
-    def __init__(self, device: torch.device, dtype: torch.dtype, watching: bool) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, watching: bool, widest_coupled: int) -> None:
         super().__init__(device, dtype)
         self.watching = watching
+        self.widest_coupled = widest_coupled
         self.sums: dict[tuple[str, Matrix], Tensors] = {}
 
     def multiply(self, matrix: Matrix, x: Tensor) -> Tensor:
@@ -168,25 +188,31 @@ class _Watcher(FloatWeights):
     def _saw_experts(self, matrix: Matrix, x: Tensor, counts: list[int], gradient: Tensor) -> None:
         for index, (tokens, g) in enumerate(zip(x.split(counts), gradient.split(counts), strict=True)):
             self._saw_part(matrix, index, tokens, _norms(tokens), g)
-        _add(self.sums["product", matrix], "counts", torch.tensor(counts, device=x.device).float())
 
     def _saw_part(self, matrix: Matrix, index: int, x: Tensor, input_size: Tensor, g: Tensor) -> None:
         sums = self.sums.setdefault(("product", matrix), {})
         rows = g.shape[1]
         gradient_size = _norms(g)
         stake = (input_size * gradient_size).clamp(min=_NEVER_ZERO)
-        heavy = stake.topk(min(len(x), max(1, len(x) // _EXACT_SHARE))).indices
-        row_weights = input_size * stake ** (_ROW_TEMPERING - 1)
         _add(sums, f"total{index}", stake.square().sum())
-        _add(sums, f"columns{index}", _weighted_gram(x, gradient_size**_COLUMN_TEMPERING, heavy))
+        _add(sums, f"seen{index}", stake.new_tensor(len(x)))
+        self._add_tokens(sums, f"columns{index}", x, gradient_size**_COLUMN_TEMPERING, stake)
         if matrix.is_vocabulary:
             # A few thousand tokens say little about single rows of a vocabulary.
             _add(sums, f"rows{index}", torch.ones(rows, device=x.device))
-        elif rows > 2 * matrix.columns or matrix.mixture:
-            # The neurons of an MLP barely interact, and an expert sees too few tokens to tell how its rows do.
-            _add(sums, f"rows{index}", (g * row_weights[:, None].to(g.dtype)).square_().sum(0).float())
         else:
-            _add(sums, f"rows{index}", _weighted_gram(g, row_weights, heavy))
+            # The neurons of an MLP barely interact, and an expert sees too few tokens to tell how its rows do.
+            is_coupled = rows <= 2 * matrix.columns and not matrix.mixture
+            self._add_tokens(sums, f"rows{index}", g, input_size * stake ** (_ROW_TEMPERING - 1), stake, is_coupled)
+
+    def _add_tokens(
+        self, sums: Tensors, name: str, x: Tensor, weights: Tensor, stakes: Tensor, is_coupled: bool = True
+    ) -> None:
+        width = x.shape[1]
+        if name not in sums:
+            shape = (width, width) if is_coupled and width <= self.widest_coupled else (width,)
+            sums[name] = torch.zeros(shape, device=x.device)
+        covariance.add_tokens(sums[name], x, weights, stakes)
 
     def _saw_input(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
         padding = (0, -x.shape[1] % _BLOCKS[-1])
@@ -205,19 +231,13 @@ class _Watcher(FloatWeights):
         for index, part in enumerate(matrix.parts):
             g = gradient.flatten(0, -2)[(ids >= part.start) & (ids < part.stop)]
             _add(sums, f"total{index}", g.square().sum())
-            _add(sums, f"columns{index}", g.T @ g)
+            _add(sums, f"seen{index}", g.new_tensor(len(g)))
+            self._add_tokens(sums, f"columns{index}", g, torch.ones_like(g[:, 0]), g[:, 0])
             _add(sums, f"rows{index}", torch.ones(len(part), device=g.device))
 
 
 def _norms(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=1).float()
-
-
-def _weighted_gram(x: Tensor, weights: Tensor, heavy: Tensor) -> Tensor:
-    """The heaviest tokens are summed in float32: in bfloat16 their rounding error would bury all the others."""
-    exact = x[heavy].float() * weights[heavy, None]
-    rest = x * weights.index_fill(0, heavy, 0).to(x.dtype)[:, None]
-    return (rest.T @ rest).float().addmm_(exact.T, exact)
 
 
 def _add(sums: Tensors, name: str, term: Tensor) -> None:

@@ -22,10 +22,12 @@ from olivepress.quantize.program import Tensors, best_device, fast_dtype
 from olivepress.runtime.ranges import feeds_of_windows
 from olivepress.search.inputs import half_cached
 from olivepress.tasks.text.questions import Question
-from olivepress.tasks.text.samples import RANGE_PROMPTS, as_texts, cut_samples, held_out, read_samples
+from olivepress.tasks.text.samples import RANGE_PROMPTS, as_texts, built_in, cut_samples, for_tokenizer, held_out, read_samples
 
 WINDOW = 512
 _LEAST_CONTEXT = 32
+# The built-in text fills about half of the standard effort's windows, and the rest is not worth the model's time.
+_ENOUGH = 0.4
 _TOKENS_PER_PIECE = 128
 _LONGEST_OPENING = 100
 _CACHE_BYTES = 2e9
@@ -40,7 +42,7 @@ class TextCalibration:
         self.checkpoint = checkpoint
         self.samples = samples
         self.length = min(WINDOW, context)
-        self.description = "samples" if samples else "written by the model"
+        self.description = "samples" if samples else "built-in text"
         self.identity = file_digest(samples) if samples else ""
 
     @classmethod
@@ -51,14 +53,15 @@ class TextCalibration:
         rows = read_samples(self.samples) if self.samples else []
         samples = as_texts([row for row in rows if not (isinstance(row, Question) and row.is_held_out)])
         tokenizer = reference.load_tokenizer(self.checkpoint)
-        if any(isinstance(row, Question) for row in rows):
-            # Questions are short and alike, and alone they would leave the rest of the language unprotected.
-            own = windows_from_samples(samples, tokenizer, count // 2, self.length, seed, may_be_none=True)
-            ids = torch.cat([own, windows_by_model(self.checkpoint, count - len(own), self.length, seed)])
-        elif samples:
+        if samples and not any(isinstance(row, Question) for row in rows):
             ids = windows_from_samples(samples, tokenizer, count, self.length, seed)
         else:
-            ids = windows_by_model(self.checkpoint, count, self.length, seed)
+            # Questions are short and alike, and alone they would leave the rest of the language unprotected.
+            ids = windows_from_samples(samples, tokenizer, count // 2, self.length, seed, may_be_none=True)
+            general = for_tokenizer(built_in("calibration.txt"), tokenizer)
+            ids = torch.cat([ids, windows_from_samples(general, tokenizer, count - len(ids), self.length, seed, True)])
+            if len(ids) < _ENOUGH * count:
+                ids = torch.cat([ids, windows_by_model(self.checkpoint, count - len(ids), self.length, seed)])
         order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))
         return [{"input_ids": window} for window in ids[order].split(1)]
 

@@ -17,7 +17,7 @@ from olivepress.basics.source import local_revision
 from olivepress.checks import reference
 from olivepress.checks.fidelity import Distance, distance_of, parity_check
 from olivepress.tasks.text.model import TextModel
-from olivepress.tasks.text.samples import cut_samples, held_out
+from olivepress.tasks.text.samples import cut_samples, for_tokenizer, held_out
 
 LONG_PROMPT = 1500
 _LATE_POSITIONS = 32
@@ -55,7 +55,7 @@ def record_logits(
     model = model or reference.load_exact(checkpoint, layers)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", LONG_PROMPT)
     if samples is None:
-        samples = [sample if tokenizer.chat_template else _as_text(sample) for sample in held_out()]
+        samples = for_tokenizer(held_out(), tokenizer)
     pieces = cut_samples(samples, 8 * _WINDOW)
     chosen = pieces[:: max(1, len(pieces) // _WINDOWS)][:_WINDOWS]
     encoded = (reference.encode(tokenizer, piece) for piece in chosen)
@@ -73,10 +73,6 @@ def record_logits(
         _LATEST_LONG.clear()
         _LATEST_LONG[key] = passage(long, max(0, len(long) - _LATE_POSITIONS))
     return Expectations(early, _LATEST_LONG[key])
-
-
-def _as_text(sample: Sample) -> str:
-    return sample if isinstance(sample, str) else "\n\n".join(turn["content"] for turn in sample)
 
 
 def distance(model: TextModel, passages: Sequence[Passage], title: str, limit: int | None = None) -> Distance:

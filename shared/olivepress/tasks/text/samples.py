@@ -1,5 +1,7 @@
 """The built-in texts and prompts, and users' samples: plain text, or JSON Lines of texts and chats."""
 
+import itertools
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -143,9 +145,25 @@ def _start_of(chat: Messages, characters: int) -> Messages:
     return turns
 
 
+def built_in(name: str) -> list[Sample]:
+    """The texts and chats of a file beside this one."""
+    texts = resources.files(__package__).joinpath(name).read_text(encoding="utf-8").strip().split("\n====\n")
+    return [_as_chat(text) if text.startswith("user: ") else text for text in texts]
+
+
+def _as_chat(text: str) -> Messages:
+    turns = itertools.batched(re.split(r"(?:^|\n)(user|assistant): ", text)[1:], 2, strict=True)
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def for_tokenizer(samples: Sequence[Sample], tokenizer: Any) -> list[Sample]:
+    """Without a chat template, chats become plain text."""
+    return [
+        sample if isinstance(sample, str) or tokenizer.chat_template else "\n\n".join(t["content"] for t in sample)
+        for sample in samples
+    ]
+
+
 def held_out() -> list[Sample]:
     """Prose, code, fiction with news, and a chat."""
-    text = resources.files(__package__).joinpath("held_out.txt").read_text(encoding="utf-8")
-    *texts, chat = text.strip().split("\n====\n")
-    turns = [line.split(": ", 1) for line in chat.splitlines()]
-    return [*texts, [{"role": role, "content": content} for role, content in turns]]
+    return built_in("held_out.txt")
