@@ -9,7 +9,7 @@ for _package in ("parity", "quantize", "search", "trace"):
     importlib.import_module(f"olivepress.{_package}")
 
 from olivepress.basics.errors import CheckFailed, OlivepressError, UsageError
-from olivepress.basics.toolchain import silence_runtimes
+from olivepress.basics.toolchain import silence_runtimes, tune_pytorch
 from olivepress.commands.bench import bench
 from olivepress.commands.build import build
 from olivepress.commands.build_all import build_all
@@ -26,6 +26,7 @@ from olivepress.interfaces.registry import tasks as _tasks
 from olivepress.recipes import Recipe
 
 silence_runtimes()
+tune_pytorch()
 
 _TASK_FUNCTIONS = {function: task.name for task in _tasks() for function in task.api}
 __all__ = [

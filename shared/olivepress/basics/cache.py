@@ -6,6 +6,7 @@ An entry's lock file is the record that we made it. Whatever else lies in the ca
 import atexit
 import contextlib
 import functools
+import math
 import os
 import re
 import shutil
@@ -17,9 +18,12 @@ from pathlib import Path
 import filelock
 
 from olivepress.basics import locks
-from olivepress.basics.files import cache_root, files_in, key_of, writing_to
+from olivepress.basics.errors import UsageError
+from olivepress.basics.files import cache_root, key_of, writing_to
 
 _DAYS_KEPT = 14
+_GIGABYTES_KEPT = 20
+_LIMIT_VARIABLE = "OLIVEPRESS_CACHE_GB"
 _ENTRY_NAME = re.compile(r"([a-z-]+-)?[0-9a-f]{24}")
 _THIS_PROCESS = uuid.uuid4().hex
 
@@ -79,20 +83,54 @@ def remove(folder: Path) -> None:
             _lock_file(folder).unlink()
 
 
-def remove_unused(days: float = _DAYS_KEPT) -> int:
-    """Those that no command has used for so long, and that none uses now. Returns the bytes freed."""
+def _size(folder: Path) -> int:
+    size = 0
+    for path in folder.rglob("*"):
+        # Another command may be at work in it.
+        with contextlib.suppress(FileNotFoundError):
+            size += 0 if path.is_dir() else path.lstat().st_size
+    return size
+
+
+def size_of_entry(kind: str, key: str) -> int:
+    return _size(cache_root() / "work" / f"{kind}-{key}")
+
+
+def size_limit() -> float:
+    given = os.environ.get(_LIMIT_VARIABLE) or str(_GIGABYTES_KEPT)
+    if not re.fullmatch(r"\s*\d+(\.\d*)?\s*", given):
+        raise UsageError(f"{_LIMIT_VARIABLE} is {given!r}. It takes a number of gigabytes, such as 20 or 2.5.")
+    return float(given) * 1e9
+
+
+def trim() -> None:
+    """To the cache's limit. Only between jobs, since it may remove what this process has used."""
+    remove_unused(limit=size_limit())
+
+
+def remove_unused(days: float = _DAYS_KEPT, limit: float = math.inf) -> int:
+    """Those unused for so long, and then those used longest ago until the rest fit. Returns the bytes freed.
+
+    What another command uses now stays.
+    """
+    last_used = {}
+    for folder in (cache_root() / "work").glob("*/"):
+        if not folder.is_symlink() and _ENTRY_NAME.fullmatch(folder.name) and _lock_file(folder).exists():
+            with contextlib.suppress(FileNotFoundError):
+                last_used[folder] = folder.stat().st_mtime
+    sizes = {folder: _size(folder) for folder in last_used}
     freed = 0
-    for folder in sorted((cache_root() / "work").glob("*/")):
+    for folder in sorted(last_used, key=last_used.__getitem__):
         lock_file = _lock_file(folder)
-        if folder.is_symlink() or not _ENTRY_NAME.fullmatch(folder.name) or not lock_file.exists():
+        # Scratch that nobody holds was left by a killed command, and may hold samples.
+        is_old = folder.name.startswith("scratch-") or time.time() - last_used[folder] >= days * 86400
+        if not is_old and sum(sizes.values()) - freed <= limit:
             continue
-        with contextlib.suppress(filelock.Timeout, FileNotFoundError), filelock.FileLock(lock_file, blocking=False):
+        with contextlib.suppress(filelock.Timeout), filelock.FileLock(lock_file, blocking=False):
             pins = [pin for pin in lock_file.parent.glob(f"{lock_file.name}.*") if pin.suffix != f".{_THIS_PROCESS}"]
-            # Scratch that nobody holds was left by a killed command, and may hold samples.
-            is_old = folder.name.startswith("scratch-") or time.time() - folder.stat().st_mtime >= days * 86400
-            if is_old and not any(map(locks.is_held, pins)):
-                freed += sum(path.stat().st_size for path in files_in(folder).values())
+            if not any(map(locks.is_held, pins)):
+                freed += sizes[folder]
                 for pin in pins:
-                    pin.unlink()
+                    pin.unlink(missing_ok=True)
                 remove(folder)
     return freed

@@ -3,19 +3,25 @@
 import contextlib
 import io
 import os
+import shutil
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from olivepress.basics.course import Course
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.basics.files import cache_root, raise_if_disk_is_full
 
 _BAR = "{desc}: {percentage:3.0f}% [{elapsed}, {remaining} left]"
 _SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_FRAMES = 0.5
 _consoles: list[TextIO] = []
+_courses: list[Course] = []
+_writing = threading.RLock()
 
 
 def _console() -> TextIO:
@@ -23,21 +29,71 @@ def _console() -> TextIO:
 
 
 def say(message: str) -> None:
-    print(message, file=_console(), flush=True)
+    """A line that stays."""
+    with _writing:
+        if _courses and _console().isatty():
+            _show("")
+        print(message, file=_console(), flush=True)
+
+
+def doing(title: str) -> None:
+    """Name the present step."""
+    if _courses:
+        _courses[-1].title = title
+    if not (_courses and _console().isatty()):
+        say(title)
+
+
+def begin(phase: str) -> None:
+    if _courses:
+        _courses[-1].begin(phase)
+
+
+def _show(line: str) -> None:
+    width = shutil.get_terminal_size().columns - 1
+    print(f"\r{line[:width]:{width}}", end="\r", file=_console(), flush=True)
+
+
+@contextlib.contextmanager
+def following(course: Course) -> Iterator[None]:
+    """One line for all the work in the block: a live one on a terminal, an occasional one elsewhere."""
+    is_live = _console().isatty()
+    ended = threading.Event()
+
+    def report() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_FRAMES if is_live else _SECONDS_BETWEEN_LINES):
+            with _writing:
+                (_show if is_live else say)(str(course))
+
+    reporter = threading.Thread(target=report, daemon=True)
+    _courses.append(course)
+    reporter.start()
+    try:
+        yield
+    finally:
+        _courses.pop()
+        ended.set()
+        reporter.join()
+        if is_live:
+            _show("")
 
 
 def track[T](items: Sequence[T], title: str) -> Iterator[T]:
-    """Iterate with the time left on show: a live line on a terminal, an occasional line elsewhere."""
+    """Iterate with the time left on show, by itself or as part of the course that is followed."""
     from tqdm import tqdm
 
-    if _console().isatty():
+    if _console().isatty() and not _courses:
         yield from tqdm(items, desc=title, file=_console(), bar_format=_BAR, smoothing=0)
         return
-    say(title)
+    doing(title)
     start = shown = time.monotonic()
     for done, item in enumerate(items):
         now = time.monotonic()
-        if now - shown > _SECONDS_BETWEEN_LINES:
+        if _courses:
+            # The first items, such as a long prompt, may be unlike the rest.
+            is_steady = done > len(items) / 4
+            _courses[-1].loop_ends = start + (now - start) * len(items) / done if is_steady else now
+        elif now - shown > _SECONDS_BETWEEN_LINES:
             say(tqdm.format_meter(done, len(items), now - start, prefix=f"  {title}", bar_format=_BAR))
             shown = now
         yield item

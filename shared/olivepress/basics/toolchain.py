@@ -24,6 +24,12 @@ def toolchain_key() -> str:
     return key_of(code, package_versions())
 
 
+def tune_pytorch() -> None:
+    """Read when PyTorch starts. Huge pages spare large tensors most page faults, and MPS borrows what it lacks."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+
+
 def silence_runtimes() -> None:
     """Turn telemetry off. A runtime that the caller imported first has read the variables, so it is told directly."""
     os.environ.update(ORT_DISABLE_TELEMETRY="1", OLIVE_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")

@@ -1,19 +1,22 @@
 """The course of every task's checks: record the source, load the bundle, and compare."""
 
 import difflib
-from collections.abc import Sequence
+import pickle
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from olivepress.basics import memory
-from olivepress.basics.cache import scratch_folder
+from olivepress.basics.cache import made_once, scratch_folder
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.devices import CPU
-from olivepress.basics.files import copy_plain, files_in
-from olivepress.basics.source import GIVEN_GRAPH, weight_files
+from olivepress.basics.files import copy_plain, files_in, key_of
+from olivepress.basics.source import GIVEN_GRAPH, local_revision, weight_files
+from olivepress.basics.toolchain import toolchain_key
 from olivepress.bundle import contents, plain
 from olivepress.graph import io
 from olivepress.graph.float16 import HALF, emulate
@@ -22,6 +25,7 @@ from olivepress.runtime.ranges import value_types
 from olivepress.runtime.sessions import default_threads, is_software
 
 _REPLIES_SHOWN = 5
+_SECONDS_OF_TIMING = 3
 
 
 @dataclass
@@ -49,6 +53,17 @@ class Proof:
     def compare(self, model: Any) -> Verdict:
         raise NotImplementedError
 
+    def remembered[Record](self, name: str, record: Callable[[], Record]) -> Record:
+        """What the source does on built-in inputs, which is the same for every size and device."""
+
+        def write(folder: Path) -> None:
+            with (folder / name).open("wb") as file:
+                pickle.dump(record(), file)
+
+        key = key_of(local_revision(self.checkpoint), toolchain_key(), self.family.source_class, name)
+        with (made_once("source", key, write) / name).open("rb") as file:
+            return cast("Record", pickle.load(file))
+
     def open(self, folder: Path, provider: str | None) -> Any:
         return self.family.open(folder, provider)
 
@@ -59,11 +74,17 @@ class Proof:
 
     def rates(self, model: Any, rounds: int = 3) -> dict[str, float]:
         task = self.family.task
-        medians = np.median([task.rates(model) for _ in range(rounds)], axis=0)
+        deadline = time.monotonic() + _SECONDS_OF_TIMING
+        timings = [task.rates(model)]
+        while len(timings) < rounds and time.monotonic() < deadline:
+            timings.append(task.rates(model))
+        medians = np.median(timings, axis=0)
         return dict(zip(task.rate_names, medians.round(1).tolist(), strict=True))
 
     def run(self, provider: str | None = None) -> Verdict:
         self.record_source()
+        # A task may have kept the source model, to record several things from it.
+        vars(self).pop("source", None)
         memory.release()
         return self.judge(provider)
 

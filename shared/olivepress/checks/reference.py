@@ -1,6 +1,7 @@
 """The source model in PyTorch, which everything is measured against."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import jinja2
 import numpy as np
 import torch
 import transformers
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from olivepress.basics import memory
@@ -16,7 +18,8 @@ from olivepress.basics.samples import Sample
 from olivepress.interfaces import registry
 
 # A larger model stays in the checkpoint's own type, and each weight is widened only while it is used.
-_FLOAT32_PARAMETERS = 1_000_000_000
+_FLOAT32_PARAMETERS = 500_000_000
+_WIDENED_AT_ONCE = 1 << 21
 
 
 def load_tokenizer(checkpoint: Path) -> Any:
@@ -32,12 +35,17 @@ def load_tokenizer(checkpoint: Path) -> Any:
     return tokenizer
 
 
-def load_model(checkpoint: Path, dtype: torch.dtype | str, layers: int | None = None) -> Any:
+def load_config(checkpoint: Path | str, layers: int | None = None) -> Any:
     """`layers` keeps only the first of the decoder's."""
-    memory.release()
     config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     if layers is not None:
         config.get_text_config().num_hidden_layers = layers
+    return config
+
+
+def load_model(checkpoint: Path, dtype: torch.dtype | str, layers: int | None = None) -> Any:
+    memory.release()
+    config = load_config(checkpoint, layers)
     model, loading = getattr(transformers, registry.family_of(checkpoint).source_class).from_pretrained(
         checkpoint, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
@@ -51,6 +59,18 @@ class _Widen(torch.nn.Module):
         return weight.float()
 
 
+def _multiply_in_pieces(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    """Each piece is widened into the processor's cache, and used from there."""
+    weight = layer.parametrizations.weight.original
+    pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
+    product = torch.cat([functional.linear(x, piece.float()) for piece in pieces], -1)
+    return product if layer.bias is None else product.add_(layer.bias)
+
+
+def _look_up(table: Any, ids: torch.Tensor) -> torch.Tensor:
+    return functional.embedding(ids, table.parametrizations.weight.original).float()
+
+
 def load_exact(checkpoint: Path, layers: int | None = None) -> Any:
     """The model with float32 arithmetic."""
     model = load_model(checkpoint, "auto", layers)
@@ -61,6 +81,8 @@ def load_exact(checkpoint: Path, layers: int | None = None) -> Any:
             model = load_model(checkpoint, torch.float32, layers)
     else:
         for module in list(model.modules()):
+            if forward := {torch.nn.Linear: _multiply_in_pieces, torch.nn.Embedding: _look_up}.get(type(module)):
+                module.forward = partial(forward, module)
             for name, _ in list(module.named_parameters(recurse=False)):
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
             if hasattr(module, "scalar_embed_scale"):
@@ -75,11 +97,6 @@ def load_exact(checkpoint: Path, layers: int | None = None) -> Any:
 def logits_at(model: Any, ids: Sequence[int], positions: Sequence[int]) -> np.ndarray:
     logits = model(torch.tensor([ids]), logits_to_keep=torch.tensor(positions), use_cache=False).logits[0]
     return np.asarray((logits if len(logits) == len(positions) else logits[list(positions)]).float())
-
-
-def is_widened(model: Any) -> bool:
-    """Then each call converts all its weights, which is too slow for writing a token at a time."""
-    return any(map(parametrize.is_parametrized, model.modules()))
 
 
 @torch.inference_mode()
@@ -104,7 +121,7 @@ def stop_ids(checkpoint: Path, tokenizer: Any) -> list[int]:
     if (checkpoint / "generation_config.json").exists():
         settings = transformers.GenerationConfig.from_pretrained(checkpoint)
     else:
-        settings = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).get_text_config()
+        settings = load_config(checkpoint).get_text_config()
     listed = getattr(settings, "eos_token_id", None)
     ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
     return [token for token in dict.fromkeys(ids) if token is not None]

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from olivepress.basics import cache, memory, ownership, staging
 from olivepress.basics.checks import Check, Verdict, require
+from olivepress.basics.course import Course
 from olivepress.basics.devices import CUDA, Device, device_named
 from olivepress.basics.errors import OlivepressError, UsageError
 from olivepress.basics.files import cache_root, files_in, key_of, overlap, write_text, writing_to
 from olivepress.basics.licences import OF_ADAPTER
-from olivepress.basics.progress import logged, say
+from olivepress.basics.progress import begin, following, logged, say
 from olivepress.basics.source import Source
 from olivepress.basics.toolchain import package_versions
 from olivepress.bundle import manifest, plain
@@ -96,7 +97,11 @@ def build(
             elif existing and existing.build_key == build_key and existing.files.keys() <= files_in(bundle).keys():
                 return Built(bundle, existing, was_up_to_date=True)
             request = _Request(folder, target, plan, source, family, limit, build_key, rows, max_drop, reused)
-            return Built(bundle, _make(request, destination), was_up_to_date=False)
+            cache.trim()
+            try:
+                return Built(bundle, _make(request, destination), was_up_to_date=False)
+            finally:
+                cache.trim()
 
 
 def _device_and_configs(folder: RecipeFolder, device: str | None, config_dir: str | Path | None) -> tuple[Device, Path]:
@@ -145,8 +150,15 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
     if source.folder is None:
         say("Fetching the weights")
     checkpoint = sources.checkpoint_of(source)
-    with destination.staged() as stage:
+    from olivepress.workflow import forecast
+
+    needs = forecast.forecast(request.plan, family.task, checkpoint, only_checks=bool(request.reused))
+    with destination.staged() as stage, following(Course(needs.phases)):
+        forecast.require_room(needs, stage, sources.cache_key(source))
+        if not request.reused:
+            say(str(needs))
         steps, configs, checks = _write_graphs(request, checkpoint, destination.folder, stage)
+        begin(forecast.CHECKING)
         verdict = _prove(request, stage, checkpoint)
         checks += verdict.checks
         if (max_size := request.plan.option("max_size")) and verdict.figures:

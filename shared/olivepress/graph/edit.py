@@ -51,6 +51,8 @@ def shape_of(constant: ir.Value) -> tuple[int, ...]:
 
 def read_tensor(tensor: ir.TensorProtocol) -> np.ndarray:
     """A private copy. External data is unmapped again, so only the weights in use take memory."""
+    if isinstance(tensor, _Deferred):
+        return tensor.numpy()
     data = np.array(tensor.numpy())
     if isinstance(tensor, ir.ExternalTensor):
         tensor.release()
@@ -119,11 +121,18 @@ def bias_after(linear: ir.Node) -> ir.Value | None:
     return bias if is_bias else None
 
 
-def deferred(compute: Callable[[], np.ndarray], shape: Sequence[int]) -> ir.TensorProtocol:
-    """A float tensor that is computed while the model is saved, so that no edit holds all the weights."""
-    return ir.LazyTensor(
-        lambda: ir.Tensor(np.ascontiguousarray(compute(), np.float32)), ir.DataType.FLOAT, ir.Shape(shape)
-    )
+class _Deferred(ir.LazyTensor):
+    """Each reading gives a new array."""
+
+
+def deferred(
+    compute: Callable[[], np.ndarray], shape: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT
+) -> ir.TensorProtocol:
+    """A tensor that is computed afresh whenever it is read or saved, so that no edit holds all the weights.
+
+    An edit may change the array that `compute` gave.
+    """
+    return _Deferred(lambda: ir.Tensor(np.ascontiguousarray(compute(), dtype.numpy())), dtype, ir.Shape(shape))
 
 
 def transform(weight: ir.Value, change: Callable[[np.ndarray], np.ndarray]) -> None:

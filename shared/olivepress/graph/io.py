@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from olivepress.graph import halved
 from olivepress.graph.edit import UNNAMED, Builder, is_constant, replace, tensor_of
 
 GRAPH_FILE = "model.onnx"
@@ -19,6 +20,7 @@ def load(path: Path) -> ir.Model:
     """Weights stay on disk until they are read."""
     model = ir.load(path, format="protobuf")
     _lift_external_constants(model, path.parent)
+    halved.widen(model.graph)
     return model
 
 
@@ -106,8 +108,11 @@ def save_in_place(model: ir.Model, path: Path) -> None:
     ir.save(model, path)
 
 
-def save(model: ir.Model, path: Path) -> None:
+def save(model: ir.Model, path: Path, halve: bool = False) -> None:
+    """`halve` is for a graph that only our passes will read, up to one that rounds its weights."""
     tidy(model)
+    if halve:
+        halved.halve(model.graph)
     save_as_it_is(model, path)
 
 

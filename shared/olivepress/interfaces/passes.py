@@ -30,6 +30,8 @@ class Step:
     checkpoint: Path
     output: Path
     device: Device
+    halve: bool = False
+    """The output's weights will be rounded before anything runs them, so `io.save` may halve them."""
 
     @property
     def family(self) -> Family:
@@ -52,6 +54,8 @@ class Pass:
     lossy: ClassVar[bool] = False
     """It rounds, so `trace` leaves it out of the float model."""
     lossy_options: ClassVar[tuple[str, ...]] = ()
+    takes_halved: ClassVar[bool] = False
+    """It reads its graph through `io.load` alone."""
 
     @classmethod
     def adjust(cls, options: dict[str, Any], effort: str | None) -> None:
@@ -69,7 +73,7 @@ class GraphPass(Pass):
 
         model = io.load(step.graph)
         notes = self.edit(model.graph, step, options)
-        io.save(model, step.output / io.GRAPH_FILE)
+        io.save(model, step.output / io.GRAPH_FILE, step.halve)
         return notes
 
     def edit(self, graph: ir.Graph, step: Step, options: Any) -> Notes | None:

@@ -126,6 +126,7 @@ def exported(source: Source) -> tuple[Path, Path]:
     """The folder of the export and the checkpoint, for the commands that need no Olive."""
     family = registry.family_for(source.config())
     family.require(source.describe())
+    cache.trim()
     checkpoint = checkpoint_of(source)
 
     def write(folder: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.graph import float16, io
 from olivepress.graph.edit import label
 from olivepress.graph.feeds import Feeds
@@ -46,7 +46,7 @@ class Scan:
 
 
 def scan(graph: Path, cases: Sequence[Feeds]) -> Scan:
-    say("Looking for values that would overflow float16")
+    doing("Looking for values that would overflow float16")
     by_case = peaks_by_case(graph, cases)
     peaks = {name: float(case_peaks.max()) for name, case_peaks in by_case.items()}
     overflows = np.sum([case_peaks > float16.LARGEST for case_peaks in by_case.values()], axis=0)

@@ -12,10 +12,10 @@ from torch import Tensor
 from olivepress.graph import edit, experts
 from olivepress.graph.embeddings import IMAGE_ENTRY, PROJECT, RESTORE
 from olivepress.graph.nbits import HELPER_SHIFTS, PER_CHANNEL_BITS, Format
+from olivepress.quantize.feedback import column_feedback, row_feedback
 from olivepress.quantize.grid import round_to_nearest
 from olivepress.quantize.matrices import Matrix
 from olivepress.quantize.options import QuantizeOptions
-from olivepress.quantize.feedback import column_feedback, row_feedback
 from olivepress.quantize.statistics import WHOLE_TENSOR, Sensitivity
 
 # Decoding is bound by memory, so time is counted in bytes: what could be read while handling a block or a node.

@@ -33,6 +33,13 @@ def diagonal_of(covariance: Tensor) -> Tensor:
     return covariance.diagonal() if covariance.ndim == 2 else covariance
 
 
+def divided(covariance: Tensor, factors: Tensor | None) -> Tensor:
+    """In place: that of the values divided by `factors`."""
+    if factors is None:
+        return covariance
+    return covariance.div_(factors).div_(factors[:, None] if covariance.ndim == 2 else factors)
+
+
 def packed(total: Tensor) -> Tensor:
     """Correlations, which always fit float16. The diagonal is not in it."""
     spread = total.diagonal().sqrt().clamp(min=_NEVER_ZERO**0.5)

@@ -32,6 +32,9 @@ class Matrix:
     """Then it multiplies many positions at once, and arithmetic sets its speed, not memory."""
     mixture: ir.Node | None = None
     """The node that has it as the weights of its experts. Each part is then one expert."""
+    column_factors: Tensor | None = None
+    row_factors: Tensor | None = None
+    """What it is multiplied by when it is read. Another matrix undoes them."""
 
     @property
     def name(self) -> str:
@@ -51,7 +54,12 @@ class Matrix:
 
     def read(self, device: torch.device) -> Tensor:
         data = torch.from_numpy(edit.read(self.weight)).to(device, torch.float32)
-        return data.T if self.product else data.flatten(0, -2)
+        data = data.T if self.product else data.flatten(0, -2)
+        if self.column_factors is not None:
+            data *= self.column_factors.to(device)
+        if self.row_factors is not None:
+            data *= self.row_factors.to(device)[:, None]
+        return data
 
     def read_parts(self, device: torch.device) -> tuple[Tensor, ...]:
         return self.read(device).split(list(map(len, self.parts)))

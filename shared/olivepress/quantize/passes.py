@@ -18,6 +18,7 @@ class QuantizeWeights(GraphPass):
 
     Options = QuantizeOptions
     cpu_only_options = ("per_channel",)
+    takes_halved = True
     lossy = True
 
     def edit(self, graph: ir.Graph, step: Step, options: QuantizeOptions) -> Notes:

@@ -6,6 +6,7 @@ Every slow step leaves its result in a StepCache. A second size reuses the stati
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,28 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from olivepress.basics import memory
 from olivepress.basics.errors import OlivepressError, UsageError, nearest
 from olivepress.basics.files import key_of
-from olivepress.basics.progress import say, track
+from olivepress.basics.progress import begin, say, track
 from olivepress.graph import edit
 from olivepress.graph.experts import replace_experts
 from olivepress.graph.float16 import store_as_float16
 from olivepress.graph.nbits import Blocks, Format, pack, replace_with_blocks, unpack
 from olivepress.interfaces.task import Calibration
-from olivepress.quantize import allocation, statistics
+from olivepress.quantize import allocation, balance, statistics
 from olivepress.quantize.allocation import Menu
 from olivepress.quantize.distill import distill_scales
 from olivepress.quantize.grid import round_to_nearest
 from olivepress.quantize.matrices import Matrix, ends_in_logits, find_matrices
 from olivepress.quantize.operators import unsupported_operators
 from olivepress.quantize.options import QuantizeOptions
-from olivepress.quantize.program import Program, Tensors, best_device, joined, tokens_in, window_feeds
+from olivepress.quantize.program import Program, Tensors, best_device, joined, on_heavy_device, tokens_in, window_feeds
 from olivepress.quantize.rounding import round_matrix
 from olivepress.quantize.step_cache import StepCache
 
+MEASURING, ROUNDING, DISTILLING = "measuring", "rounding", "distilling"
+"""Phases of a build."""
 _WINDOWS_PER_BATCH = 2
 _WORTH_HALVING = 16384
 # The nodes that later passes add, as a share of the graph file, and in bytes.
@@ -86,16 +90,15 @@ def _quantize_matrices(
     notes: dict[str, Any] = {"effort": options.effort}
     measured: StepCache | None = None
     if job.calibration is not None:
-        program = Program(job.graph, matrices, step_cache.device)
         if "measured" in step_cache:
             say("Reusing the calibration of an earlier build")
         else:
-            windows = _windows(job, options, step_cache)
-            groups = itertools.batched(windows[: options.windows[0]], _WINDOWS_PER_BATCH, strict=False)
-            statistics.measure(program, matrices, [batch for group in groups for batch in joined(group)], step_cache)
-            step_cache["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}
+            begin(MEASURING)
+            on_heavy_device(partial(_measure, job, options, matrices, step_cache))
         measured = step_cache
+        notes[balance.NOTE] = statistics.balance_neurons(step_cache, matrices)
         notes |= {"calibration": job.calibration.description, "tokens": int(step_cache["measured"]["tokens"])}
+    begin(ROUNDING)
     losses = [
         menu.losses(_part_losses(matrix, index, menu, measured, step_cache.device))
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
@@ -111,8 +114,13 @@ def _quantize_matrices(
         if not distils and (matrix.is_second_of_mixture or not matrix.mixture):
             _replace(rounded)
     if distils:
+        begin(DISTILLING)
         windows = _windows(job, options, step_cache)
-        notes["distillation"] = distill_scales(program, rounded, windows, options.windows[1], step_cache)
+        notes["distillation"] = on_heavy_device(
+            lambda device: distill_scales(
+                Program(job.graph, matrices, device), rounded, windows, options.windows[1], step_cache.on(device)
+            )
+        )
         _replace(rounded)
     notes["matrices"] = list(map(_describe, matrices, formats, strict=True))
     if measured is not None:
@@ -121,9 +129,20 @@ def _quantize_matrices(
     return notes
 
 
+def _measure(
+    job: Job, options: QuantizeOptions, matrices: list[Matrix], step_cache: StepCache, device: torch.device
+) -> None:
+    windows = _windows(job, options, step_cache)
+    groups = itertools.batched(windows[: options.windows[0]], _WINDOWS_PER_BATCH, strict=False)
+    batches = [batch for group in groups for batch in joined(group)]
+    statistics.measure(Program(job.graph, matrices, device), matrices, batches, step_cache.on(device))
+    step_cache["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}
+    memory.release()
+
+
 def _replace(rounded: dict[Matrix, list[Blocks]]) -> None:
     """Move them into the graph, where their codes take half the memory."""
-    for before, matrix in itertools.pairwise([*rounded][:1] + [*rounded]):
+    for before, matrix in itertools.pairwise([*[*rounded][:1], *rounded]):
         if matrix.mixture is None:
             replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
         elif matrix.is_second_of_mixture:
@@ -215,7 +234,11 @@ def _round(
         for key, weight, fmt, sensitivity in zip(keys, matrix.read_parts(device), formats, known, strict=True):
             if key not in step_cache:
                 blocks = round_matrix(weight, fmt, sensitivity)
-                fields = {"codes": pack(blocks.codes, _stored_bits(fmt)), "scales": blocks.scales, "zeros": blocks.zeros}
+                fields = {
+                    "codes": pack(blocks.codes, _stored_bits(fmt)),
+                    "scales": blocks.scales,
+                    "zeros": blocks.zeros,
+                }
                 step_cache[key] = {name: torch.from_numpy(data) for name, data in fields.items()}
     saved = ({name: tensor.cpu().numpy() for name, tensor in step_cache[key].items()} for key in keys)
     return [

@@ -4,8 +4,7 @@ For a small change D of a matrix, the KL divergence is about trace(D' G D H) / 2
 matrix's inputs and G that of the gradients at its outputs, each token weighted by the size of the other.
 """
 
-from olivepress.quantize import covariance
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from olivepress.basics.progress import track
+from olivepress.quantize import balance, covariance
 from olivepress.quantize.matrices import Matrix, ends_in_logits
 from olivepress.quantize.options import BlockSize
 from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, first_scored, moved, tokens_in
@@ -52,12 +52,25 @@ def read_sensitivity(step_cache: StepCache, matrix: Matrix, index: int) -> list[
     for part in range(len(matrix.parts)):
         first, *others = (_with_trace(_read(use, f"columns{part}"), use[f"total{part}"]) for use in uses)
         seen = max(1, round(float(uses[0][f"seen{part}"] * uses[0]["tokens"])))
-        parts.append(Sensitivity(sum(others, first), _with_trace(_read(uses[0], f"rows{part}"), 1), seen))
+        span = matrix.parts[part]
+        row_factors = None if matrix.row_factors is None else matrix.row_factors[span.start : span.stop]
+        rows = covariance.divided(_with_trace(_read(uses[0], f"rows{part}"), 1), row_factors)
+        parts.append(Sensitivity(covariance.divided(sum(others, first), matrix.column_factors), rows, seen))
         if matrix.product:
             totals = [float(uses[0][f"total{other}"]) + _NEVER_ZERO for other in range(len(matrix.parts))]
             losses = uses[0]["input_rounding"] * totals[part] / sum(totals)
             parts[-1].input_rounding = dict(zip((*_BLOCKS, WHOLE_TENSOR), losses.tolist(), strict=True))
     return parts
+
+
+def balance_neurons(step_cache: StepCache, matrices: Sequence[Matrix]) -> dict[str, str]:
+    """Once they are measured. Returns the note for the manifest."""
+    note = {}
+    for reader in balance.gated_pairs(matrices):
+        loudness = step_cache[f"product-{matrices.index(reader)}"]["columns0"]
+        note[reader.name] = balance.as_text(balance.best_factors(reader.read(step_cache.device), loudness))
+    balance.apply(matrices, note, step_cache.device)
+    return note
 
 
 def _stored(sums: Tensors, tokens: int) -> Tensors:
@@ -80,6 +93,7 @@ def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tens
     """Sweep the stages forwards, then backwards. Activations wait on disk, and finished stages are skipped."""
     last = len(program.stages) - 1
     tokens = sum(map(tokens_in, batches))
+    balanced = balance.gated_pairs(matrices)
     widest = max(_WIDEST_COUPLED, tokens // _TOKENS_PER_COUPLED_COLUMN)
     sweeps = [(index, False) for index in range(last)] + [(index, True) for index in range(last, -1, -1)]
     todo = [(index, backwards) for index, backwards in sweeps if f"done-{index}-{backwards}" not in step_cache]
@@ -87,7 +101,7 @@ def measure(program: Program, matrices: Sequence[Matrix], batches: Sequence[Tens
     for index, backwards, batch in track(steps, "Measuring what each weight matters") if steps else ():
         stage = program.stages[index]
         if batch == 0:
-            watcher = _Watcher(program.device, fast_dtype(program.device), backwards, widest)
+            watcher = _Watcher(program.device, fast_dtype(program.device), backwards, widest, balanced)
         inputs = step_cache[f"inputs-{index}-{batch}"] if index else moved(batches[batch], program.device)
         if backwards:
             fisher = partial(_fisher_probe, first=first_scored(batches[batch]))
@@ -152,9 +166,12 @@ def _feature_probe(features: Tensor, seed: int) -> Tensor:
 
 
 class _Watcher(FloatWeights):
-    def __init__(self, device: torch.device, dtype: torch.dtype, watching: bool, widest_coupled: int) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, watching: bool, widest_coupled: int, balanced: Container[Matrix]
+    ) -> None:
         super().__init__(device, dtype)
         self.watching = watching
+        self.balanced = balanced
         self.widest_coupled = widest_coupled
         self.sums: dict[tuple[str, Matrix], Tensors] = {}
 
@@ -215,6 +232,13 @@ class _Watcher(FloatWeights):
         covariance.add_tokens(sums[name], x, weights, stakes)
 
     def _saw_input(self, matrix: Matrix, x: Tensor, gradient: Tensor) -> None:
+        sums = self.sums["product", matrix]
+        if matrix in self.balanced:
+            if "energy" not in sums:
+                sums["energy"] = self.dense(matrix).square().sum(0, dtype=torch.float32)
+            # The tokens so far tell well enough what the factors will be.
+            factors = balance.factors(covariance.diagonal_of(sums["columns0"]), sums["energy"]).to(x.dtype)
+            x, gradient = x / factors, gradient * factors
         padding = (0, -x.shape[1] % _BLOCKS[-1])
         peaks = functional.pad(x.abs(), padding).view(-1, _BLOCKS[0]).amax(1).float()
         stakes = functional.pad(gradient.square().view_as(x), padding).view(-1, _BLOCKS[0]).sum(1).float()
@@ -224,7 +248,7 @@ class _Watcher(FloatWeights):
             peaks, stakes = torch.maximum(peaks[:-1:2], peaks[1::2]), stakes[:-1:2] + stakes[1::2]
         span = x.amax().clamp(min=0).float() - x.amin().clamp(max=0)
         losses.append((span / 255).square() * gradient.square().sum(dtype=torch.float32) / 24)
-        _add(self.sums["product", matrix], "input_rounding", torch.stack(losses))
+        _add(sums, "input_rounding", torch.stack(losses))
 
     def _saw_lookup(self, matrix: Matrix, ids: Tensor, gradient: Tensor) -> None:
         sums = self.sums.setdefault(("lookup", matrix), {})

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from olivepress.basics.files import atomic_file
-from olivepress.quantize.program import Tensors
+from olivepress.quantize.program import Tensors, moved
 
 
 class StepCache:
@@ -17,11 +17,14 @@ class StepCache:
         self.folder = folder
         self.device = device
 
+    def on(self, device: torch.device) -> StepCache:
+        return StepCache(self.folder, device)
+
     def __contains__(self, key: str) -> bool:
         return (self.folder / f"{key}.safetensors").exists()
 
     def __getitem__(self, key: str) -> Tensors:
-        return load_file(self.folder / f"{key}.safetensors", str(self.device))
+        return moved(load_file(self.folder / f"{key}.safetensors"), self.device)
 
     def __setitem__(self, key: str, tensors: Tensors) -> None:
         with atomic_file(self.folder / f"{key}.safetensors") as new:

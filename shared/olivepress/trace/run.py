@@ -20,6 +20,7 @@ from olivepress.graph.feeds import DECODER_IDS, Feeds, prompt_feeds
 from olivepress.graph.tree import load_graph
 from olivepress.interfaces.family import Family
 from olivepress.interfaces.sources import cache_key, checkpoint_of
+from olivepress.quantize import balance
 from olivepress.search.inputs import checkpoint_beside, feeds_for_file
 from olivepress.trace.measure import GraphTrace
 from olivepress.workflow import runner
@@ -81,6 +82,11 @@ def _float_twin(
     with scratch_folder() as twin:
         with runner.run_plan(plan, family.task, checkpoint, cache_key(source)) as outcome:
             family.gather(outcome.folders, checkpoint, twin)
+        if note := manifest.quantization.get(balance.NOTE):
+            for name in plain.graph_names(twin):
+                model = io.load(twin / name)
+                balance.apply_to_graph(model.graph, note)
+                io.save_as_it_is(model, twin / name)
         yield twin
 
 

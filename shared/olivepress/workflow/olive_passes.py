@@ -10,6 +10,7 @@ from olive.hardware import AcceleratorSpec
 from olive.model import CompositeModelHandler, HfModelHandler, ONNXModelHandler
 from olive.passes.pass_config import PassConfigParam
 
+from olivepress.basics import memory, progress
 from olivepress.basics.devices import CPU, device_with_provider
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import empty_folder
@@ -21,6 +22,8 @@ from olivepress.workflow import upstream
 
 INPUTS_DIGEST = "inputs_digest"
 """An option that the runner gives a pass, so that Olive's cache key covers the files and code which it reads."""
+HALVE = "halve"
+"""Another, for `Step.halve`."""
 CHECKPOINT: ContextVar[Path | None] = ContextVar("checkpoint", default=None)
 """Where the model of the running build is. Olive's cache would remember where it was in an earlier one."""
 
@@ -38,18 +41,23 @@ class _Adapter(olive.passes.Pass):
     @classmethod
     def _default_config(cls, accelerator_spec: AcceleratorSpec) -> dict[str, PassConfigParam]:
         # Olive gets plain JSON values; `Options` does the validating.
-        return {name: PassConfigParam(type_=Any) for name in (*cls.ours().Options.model_fields, INPUTS_DIGEST)}
+        return {name: PassConfigParam(type_=Any) for name in (*cls.ours().Options.model_fields, INPUTS_DIGEST, HALVE)}
 
     def _run_for_config(self, model: Any, config: Any, output_model_path: str) -> Any:
         ours = self.ours()
-        options = ours.Options(**config.model_dump(exclude_none=True, exclude={INPUTS_DIGEST}))
+        options = ours.Options(**config.model_dump(exclude_none=True, exclude={INPUTS_DIGEST, HALVE}))
         folder = empty_folder(Path(output_model_path))
         graph = Path(model.model_path)
-        if isinstance(model, ONNXModelHandler) and graph.is_relative_to(folder.parents[1]):
+        is_cached = isinstance(model, ONNXModelHandler) and graph.is_relative_to(folder.parents[1])
+        if is_cached:
             upstream.break_hard_links(graph.parent)
         checkpoint, origin = _checkpoint_of(model)
         device = device_with_provider(self.accelerator_spec.execution_provider or CPU.onnxruntime_provider)
-        notes = ours().run(Step(graph, checkpoint, folder, device), options)
+        progress.begin(ours.__name__)
+        notes = ours().run(Step(graph, checkpoint, folder, device, bool(getattr(config, HALVE))), options)
+        memory.release()
+        if is_cached and CHECKPOINT.get():
+            upstream.drop_large_weights(graph.parent)
         earlier_notes = (model.model_attributes or {}).get("notes", {})
         attributes = {
             **origin,

@@ -52,6 +52,17 @@ class Plan:
         steps = (step for config in configs or self.configs for step in config.steps.values())
         return [step for step in steps if (found := self.pass_of(step)) and option in found.Options.model_fields]
 
+    def steps_to_halve(self, config: WorkflowConfig) -> list[Options]:
+        """Those whose output only passes that take halved weights will read, up to one that rounds them."""
+        found = []
+        will_round = False
+        for step in reversed(config.steps.values()):
+            ours = self.pass_of(step)
+            if ours and will_round and "evaluator" not in step:
+                found.append(step)
+            will_round = bool(ours and ours.takes_halved and (ours.lossy or will_round))
+        return found
+
     def option(self, name: str) -> Any:
         """As the main config gives it."""
         return next((step[name] for step in self.steps_with(name, self.main) if step.get(name)), None)

@@ -65,9 +65,8 @@ def validate_stock(config: WorkflowConfig, plan: Plan) -> None:
 def run_plan(plan: Plan, task: Task, checkpoint: Path, cache_key: str) -> Iterator[Outcome]:
     """Olive's cache key holds only pass options. `cache_key` must cover the rest: weights, code and packages."""
     upstream.import_olive()
-    from olivepress.workflow.olive_passes import CHECKPOINT
+    from olivepress.workflow.olive_passes import CHECKPOINT, HALVE
 
-    cache.remove_unused()
     with cache.entry("build", cache_key) as work, CHECKPOINT.set(checkpoint):
         outcome = Outcome()
         with writing_to(work):
@@ -82,10 +81,13 @@ def run_plan(plan: Plan, task: Task, checkpoint: Path, cache_key: str) -> Iterat
                         step["other_graphs_size"] = taken / 1e6
                 outcome.configs[name] = _without_paths(config)
                 _key_on_files(config, plan, task, work)
+                for step in plan.steps_to_halve(config):
+                    step[HALVE] = True
                 outcome.folders[name] = outputs / name
                 notes = _run(config, plan, checkpoint, work)
                 prefix = "" if config.path == plan.main.path else f"{name}."
                 outcome.notes |= {prefix + key: value for key, value in notes.items()}
+            upstream.drop_large_weights(work / "olive")
         yield outcome
         shutil.rmtree(outputs)
 

@@ -17,6 +17,9 @@ from unittest import mock
 
 from olivepress.basics.files import copy_plain, files_in
 
+LARGEST_KEPT = 600e6
+_DROPPED = "dropped.onnx"
+
 
 def import_olive() -> ModuleType:
     """Olive sends a heartbeat before it reads its opt-out variable. Only `CI` is read in time."""
@@ -57,8 +60,16 @@ def drop_unfinished_runs(olive_cache: Path) -> None:
             model, _ = (json.loads((run / name).read_bytes()) for name in ("model.json", "run.json"))
         except OSError, ValueError:
             model = {}
-        if "config" not in model:
+        if "config" not in model or any(run.rglob(_DROPPED)):
             shutil.rmtree(run)
+
+
+def drop_large_weights(folder: Path) -> None:
+    """Olive keeps every pass's output for ever. A large one is quick to make again, next to the disk that it takes."""
+    for path in folder.rglob("*.onnx.data"):
+        if path.stat().st_size > LARGEST_KEPT:
+            path.with_name(_DROPPED).touch()
+            path.unlink()
 
 
 @contextlib.contextmanager

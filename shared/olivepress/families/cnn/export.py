@@ -14,7 +14,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.basics.files import read_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.basics.source import GIVEN_GRAPH
 from olivepress.bundle import plain
 from olivepress.families.cnn import FAMILY, source
@@ -53,7 +53,7 @@ def trace_module(module: torch.nn.Module, shape: list[int]) -> ir.Model:
 
 def export_classifier(checkpoint: Path, folder: Path, device: Device = CPU, graph: Path | None = None) -> list[Check]:
     """`graph` is one that Olive exported."""
-    say("Exporting")
+    doing("Exporting")
     graph = graph or checkpoint / GIVEN_GRAPH
     if graph.exists():
         model = io.load(graph)

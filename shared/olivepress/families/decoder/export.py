@@ -1,5 +1,6 @@
 """Export a decoder in float32 with the first exporter whose result matches PyTorch."""
 
+import functools
 import inspect
 import logging
 import math
@@ -7,11 +8,13 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import onnx_ir as ir
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -20,7 +23,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.basics.files import empty_folder, raise_if_disk_is_full, read_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.basics.source import safetensors_files, weight_files
 from olivepress.bundle import contents, genai_config, tokenizer
 from olivepress.checks import reference
@@ -28,7 +31,7 @@ from olivepress.checks.fidelity import parity_check
 from olivepress.families.decoder import lengths, mixtures, text_only, widen
 from olivepress.families.decoder.assemble import decoder_config
 from olivepress.families.decoder.layer_rope import set_rope_by_layer
-from olivepress.graph import io
+from olivepress.graph import halved, io
 from olivepress.runtime import providers
 from olivepress.tasks.text.logits import LONG_PROMPT, Expectations, distance, export_checks, record_logits
 from olivepress.tasks.text.model import TextModel
@@ -76,19 +79,37 @@ def _rehearse(exporter: str, settings: Any) -> None:
     _prove_lengths(exporter, settings)
 
 
-def export_decoder(checkpoint: Path, folder: Path, exporters: Sequence[str] = _EXPORTERS) -> tuple[str, list[Check]]:
-    say("Running the source model")
-    expected = record_logits(checkpoint, window=SHORT_POSITIONS)
+def export_decoder(
+    checkpoint: Path, folder: Path, exporters: Sequence[str] = _EXPORTERS, halve: bool = False
+) -> tuple[str, list[Check]]:
+    """With `halve`, a deep model's exporter is proven on the first layers, and then writes them all in float16."""
     settings = _settings_of(checkpoint)
 
-    def export(exporter: str) -> tuple[str, list[Check]]:
-        say(f"Exporting with {exporter}")
-        long_checks = _prove_lengths(exporter, settings)
-        _export_with(exporter, checkpoint, folder, settings)
-        describe_tokens(checkpoint, folder, settings)
-        return exporter, prove_export(folder, expected) + long_checks
+    @functools.cache
+    def expected(layers: int | None) -> Expectations:
+        doing("Running the source model")
+        return record_logits(checkpoint, window=SHORT_POSITIONS, layers=layers)
 
+    def export(exporter: str) -> tuple[str, list[Check]]:
+        doing(f"Exporting with {exporter}")
+        long_checks = _prove_lengths(exporter, settings)
+        layers = lengths.first_layers(settings) if halve and exporter != "mobius" else None
+        _export_with(exporter, checkpoint, folder, settings, layers)
+        describe_tokens(checkpoint, folder, settings)
+        checks = prove_export(folder, expected(layers))
+        if layers:
+            _export_with(exporter, checkpoint, folder, settings, halve=True)
+            describe_tokens(checkpoint, folder, settings)
+        return exporter, in_first_layers(checks, layers, settings.num_hidden_layers) + long_checks
+
+    # What is wrong with the source itself is no exporter's fault.
+    expected(lengths.first_layers(settings) if halve else None)
     return _with_first_exporter(settings, exporters, export, folder)
+
+
+def in_first_layers(checks: list[Check], layers: int | None, depth: int) -> list[Check]:
+    scope = f", in the first {layers} of {depth} layers and the head" if layers else ""
+    return [replace(check, detail=check.detail + scope) for check in checks]
 
 
 def _with_first_exporter[Result](
@@ -109,19 +130,21 @@ def _with_first_exporter[Result](
 
 
 def _settings_of(checkpoint: Path) -> Any:
-    return transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).get_text_config()
+    return reference.load_config(checkpoint).get_text_config()
 
 
-def _export_with(exporter: str, checkpoint: Path, folder: Path, settings: Any) -> None:
+def _export_with(
+    exporter: str, checkpoint: Path, folder: Path, settings: Any, layers: int | None = None, halve: bool = False
+) -> None:
     if exporter == "genai_builder":
-        export_with_genai_builder(checkpoint, empty_folder(folder))
+        export_with_genai_builder(checkpoint, empty_folder(folder), layers, halve)
     elif exporter == _OWN_EXPORTER:
-        mixtures.export_mixture(checkpoint, empty_folder(folder))
+        mixtures.export_mixture(checkpoint, empty_folder(folder), layers, halve)
     else:
         context = getattr(settings, "max_position_embeddings", _CONTEXT_IF_UNLIMITED)
         export_with_mobius(checkpoint, empty_folder(folder), context)
         set_rope_by_layer(folder / io.GRAPH_FILE, settings)
-    lengths.set_windows(folder / io.GRAPH_FILE, settings)
+    lengths.set_windows(folder / io.GRAPH_FILE, settings, layers)
 
 
 def _prove_lengths(exporter: str, settings: Any) -> list[Check]:
@@ -190,19 +213,28 @@ def describe_tokens(checkpoint: Path, folder: Path, settings: Any) -> None:
     genai_config.write(folder, config)
 
 
-def export_with_genai_builder(checkpoint: Path, folder: Path) -> None:
+def export_with_genai_builder(checkpoint: Path, folder: Path, layers: int | None = None, halve: bool = False) -> None:
     """Olive's ModelBuilder pass fails on current GenAI, so the builder is called directly."""
     from onnxruntime_genai.models import builder
 
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (str(checkpoint), str(checkpoint), str(folder), "fp32", "cpu", os.path.join(scratch, "cache"))
         # A window-sized cache is not available on WebGPU, and one export serves every device.
-        options = builder.parse_extra_options(
-            *arguments, ["hf_token=false", "windowed_kv_cache=false", "exclude_mtp=true"]
-        )
+        given = ["hf_token=false", "windowed_kv_cache=false", "exclude_mtp=true"]
+        options = builder.parse_extra_options(*arguments, given + [f"num_hidden_layers={layers}"] * bool(layers))
         _spell_rope_for_builder(options["hf_details"]["hf_config"])
-        with _norms_in_float32(), _local_rope_unscaled(builder.Gemma3Model):
+        with _norms_in_float32(), _local_rope_unscaled(builder.Gemma3Model), _saved_halved(halve):
             builder.create_model(*arguments, **options)
+
+
+def _saved_halved(halve: bool) -> AbstractContextManager[Any]:
+    save = ir.save
+
+    def halve_and_save(model: ir.Model, *arguments: Any, **options: Any) -> None:
+        halved.halve(model.graph)
+        save(model, *arguments, **options)
+
+    return mock.patch.object(ir, "save", halve_and_save if halve else save)
 
 
 def _local_rope_unscaled(gemma3: Any) -> AbstractContextManager[Any]:
@@ -222,6 +254,8 @@ def _norms_in_float32() -> AbstractContextManager[Any]:
     load = transformers.AutoModelForCausalLM.from_pretrained
 
     def load_widened(*arguments: Any, **options: Any) -> Any:
+        if layers := options.pop("num_hidden_layers", None):
+            options["config"] = reference.load_config(arguments[0], layers)
         model = load(*arguments, **options)
         for weight in model.parameters():
             if weight.ndim == 1:

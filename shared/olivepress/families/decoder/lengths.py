@@ -17,6 +17,8 @@ from olivepress.tasks.text.logits import Passage
 _SHORT_LENGTH = 32
 _PROMPT, _STEPS = 3 * _SHORT_LENGTH, 4
 _VOCABULARY = 288
+# Some models leave RoPE out of every fourth layer, with no kind of its own for that.
+_FEWEST_LAYERS = 4
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -42,7 +44,14 @@ def _layer_types(settings: Any) -> list[str]:
     return getattr(settings, "layer_types", None) or ["sliding_attention"] * settings.num_hidden_layers
 
 
-def set_windows(graph_path: Path, settings: Any) -> None:
+def first_layers(settings: Any) -> int | None:
+    """So many hold every kind of layer. None for a model with hardly more."""
+    kinds = _layer_types(settings)
+    layers = max(_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds))
+    return layers if settings.num_hidden_layers > layers + 1 else None
+
+
+def set_windows(graph_path: Path, settings: Any, layers: int | None = None) -> None:
     """Both exporters leave the window out for some architectures."""
     window = turning_points(settings).get("sliding_window")
     if window is None:
@@ -50,7 +59,7 @@ def set_windows(graph_path: Path, settings: Any) -> None:
     model = onnx.load(graph_path, load_external_data=False)
     attentions = [node for node in model.graph.node if node.op_type == "GroupQueryAttention"]
     for node, kind in zip(attentions, _layer_types(settings), strict=False):
-        if kind == "sliding_attention" and len(attentions) == settings.num_hidden_layers:
+        if kind == "sliding_attention" and len(attentions) == (layers or settings.num_hidden_layers):
             others = [attribute for attribute in node.attribute if attribute.name != "local_window_size"]
             del node.attribute[:]
             node.attribute.extend([*others, onnx.helper.make_attribute("local_window_size", window)])

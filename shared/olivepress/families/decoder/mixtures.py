@@ -16,8 +16,8 @@ MODEL_TYPES = ("granitemoe", "mixtral", "qwen3_moe")
 _RENAMED = {".block_sparse_moe.": ".mlp.", ".router.": ".gate.", ".gate.layer.": ".gate."}
 
 
-def export_mixture(checkpoint: Path, folder: Path) -> None:
-    model = reference.load_model(checkpoint, "auto")
+def export_mixture(checkpoint: Path, folder: Path, layers: int | None, halve: bool) -> None:
+    model = reference.load_model(checkpoint, "auto", layers)
     settings = model.config
     if settings.hidden_act != "silu" or getattr(settings, "attention_bias", False):
         raise OlivepressError("Only experts with SwiGLU, and attention without a bias, are supported.")
@@ -34,7 +34,7 @@ def export_mixture(checkpoint: Path, folder: Path) -> None:
         weights[short] = partial(_widened, weight, factor)
     rotary = model.model.rotary_emb
     rope = Rope(rotary.inv_freq.numpy(), rotary.attention_scaling)
-    io.save(assemble(settings, rope, None, weights), folder / io.GRAPH_FILE)
+    io.save(assemble(settings, rope, None, weights), folder / io.GRAPH_FILE, halve)
     genai_config.write(folder, decoder_config(settings, "decoder"))
 
 

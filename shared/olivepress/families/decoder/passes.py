@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.bundle import genai_config
 from olivepress.families.decoder import FAMILY
 from olivepress.interfaces.passes import ExportPass, GraphPass, NoOptions, Notes, Step
@@ -27,12 +27,14 @@ class ExportDecoder(ExportPass):
     def run(self, step: Step, options: Options) -> Notes:
         from olivepress.families.decoder.export import export_decoder
 
-        exporter, checks = export_decoder(step.checkpoint, step.output, options.exporters)
+        exporter, checks = export_decoder(step.checkpoint, step.output, options.exporters, step.halve)
         return {"exporter": exporter, "checks": list(map(asdict, checks))}
 
 
 class PrepareDecoder(GraphPass):
     """Edits that leave the model's outputs as they are and make it quantize better."""
+
+    takes_halved = True
 
     class Options(NoOptions):
         fuse_projections: bool = Field(True, description="Compute an MLP's gate and up in one product.")
@@ -51,7 +53,7 @@ class PrepareDecoder(GraphPass):
         from olivepress.families.decoder.edits import fuse_projections
         from olivepress.graph import embeddings, rotate
 
-        say("Preparing the graph")
+        doing("Preparing the graph")
         embeddings.share_tied_table(graph)
         rng = np.random.default_rng(options.seed)
         embeddings.whiten_tied_table(graph, rng)

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,11 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
 from olivepress.families.decoder.assemble import Rope, assemble, drop_image_input, lazy_weights
-from olivepress.families.decoder.export import SHORT_POSITIONS, prove_export
+from olivepress.families.decoder.export import SHORT_POSITIONS, in_first_layers, prove_export
 from olivepress.families.ministral.fp8 import is_fp8
 from olivepress.families.ministral.settings import longest_side, source_config, write_settings
 from olivepress.families.ministral.source import PixtralPreparer
@@ -36,8 +35,6 @@ from olivepress.tasks.vision.proof import FEATURES_EXACT
 # A larger decoder is checked by its first layers and its head: whole, in float32, it would not fit in memory.
 _MOST_LAYERS_CHECKED = 4
 _LAYERS_CHECKED = 2
-# The export and its prepared copy in float32, and the quantized ones.
-_DISK_BYTES_PER_WEIGHT = 10
 
 
 def require_ministral(checkpoint: Path) -> None:
@@ -52,33 +49,20 @@ def require_ministral(checkpoint: Path) -> None:
     PixtralPreparer(checkpoint)
 
 
-def export_text(checkpoint: Path, folder: Path) -> list[Check]:
+def export_text(checkpoint: Path, folder: Path, halve: bool = False) -> list[Check]:
     text = source_config(checkpoint).text_config
-    _require_disk(text, folder)
     depth = text.num_hidden_layers
     layers = depth if depth <= _MOST_LAYERS_CHECKED else _LAYERS_CHECKED
-    say("Running the source model")
+    doing("Running the source model")
     expected = record_logits(checkpoint, window=SHORT_POSITIONS, layers=layers)
     bundle = folder / "check"
     _write_text_only_bundle(checkpoint, bundle, layers)
     checks = prove_export(bundle, expected)
     shutil.rmtree(bundle)
-    say("Exporting the decoder")
-    io.save(_decoder(checkpoint, depth), folder / io.GRAPH_FILE)
+    doing("Exporting the decoder")
+    io.save(_decoder(checkpoint, depth), folder / io.GRAPH_FILE, halve)
     write_settings(checkpoint, folder)
-    scope = "" if layers == depth else f", in the first {layers} of {depth} layers and the head"
-    return [replace(check, detail=check.detail + scope) for check in checks]
-
-
-def _require_disk(text: Any, folder: Path) -> None:
-    heads = 2 * (text.num_attention_heads + text.num_key_value_heads) * text.head_dim
-    weights = text.hidden_size * (text.num_hidden_layers * (heads + 3 * text.intermediate_size) + text.vocab_size)
-    needed = _DISK_BYTES_PER_WEIGHT * weights / 1e9
-    free = shutil.disk_usage(folder).free / 1e9
-    if free < needed:
-        raise OlivepressError(
-            f"The cache needs about {needed:.0f} GB, and its disk has {free:.0f}. Set OLIVEPRESS_CACHE."
-        )
+    return in_first_layers(checks, None if layers == depth else layers, depth)
 
 
 def _decoder(checkpoint: Path, layers: int) -> ir.Model:
@@ -105,7 +89,7 @@ def _write_text_only_bundle(checkpoint: Path, folder: Path, layers: int) -> None
 
 def export_vision(checkpoint: Path, folder: Path) -> list[Check]:
     """Writes vision.onnx and embedding.onnx."""
-    say("Exporting the vision and embedding graphs with mobius")
+    doing("Exporting the vision and embedding graphs with mobius")
     config = source_config(checkpoint)
     tower = config.vision_config
     for name, model in export_vision_with_mobius(checkpoint):

@@ -17,6 +17,11 @@ class ExportMinistralDecoder(ExportPass):
 
     family = FAMILY
 
+    def run(self, step: Step, options: NoOptions) -> Notes:
+        from olivepress.families.ministral.export import export_text
+
+        return {"checks": list(map(asdict, export_text(step.checkpoint, step.output, step.halve)))}
+
 
 class ExportVisionAndEmbedding(ExportPass):
     """The vision graph and the embedding graph, from mobius. The decoder is left out, so it can overwrite nothing."""

@@ -12,7 +12,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.bundle import genai_config
 from olivepress.families.decoder.assemble import Rope, assemble, decoder_config, lazy_weights
 from olivepress.families.decoder.export import describe_tokens
@@ -54,7 +54,7 @@ def require_qwen3_asr(checkpoint: Path) -> None:
 def export_qwen3_asr(checkpoint: Path, folder: Path) -> list[Check]:
     recorded = record(QwenSource(checkpoint), read_clips(HELD_OUT)[:2], [None, "en"])
     memory.release()
-    say("Exporting")
+    doing("Exporting")
     config = _config(checkpoint)
     weights = lazy_weights(checkpoint)
     rotary = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(config.text_config)

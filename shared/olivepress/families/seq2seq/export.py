@@ -14,7 +14,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json, write_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.bundle import genai_config, plain
 from olivepress.bundle.generation import generation_settings
 from olivepress.checks import fidelity, reference
@@ -44,7 +44,7 @@ def require_seq2seq(checkpoint: Path) -> None:
 
 
 def export_seq2seq(checkpoint: Path, folder: Path) -> list[Check]:
-    say("Exporting")
+    doing("Exporting")
     model = reference.load_model(checkpoint, torch.float32)
     tokenizer = reference.load_tokenizer(checkpoint)
     weights = {name.removeprefix("model."): weight.numpy for name, weight in model.state_dict().items()}

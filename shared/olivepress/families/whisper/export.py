@@ -13,7 +13,7 @@ from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import read_json, write_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
 from olivepress.families.whisper import split
@@ -40,7 +40,7 @@ def require_whisper(checkpoint: Path) -> None:
 
 def export_whisper(checkpoint: Path, folder: Path) -> list[Check]:
     recorded = record(WhisperSource(checkpoint), read_clips(HELD_OUT)[:2], ["en", "en"])
-    say("Exporting")
+    doing("Exporting")
     _write(checkpoint, folder)
     # The halves are only for the check, and read the whole graph's weights where they are.
     halves = write_halves(folder / io.GRAPH_FILE, folder, on_cpu=False, save=io.save_in_place)

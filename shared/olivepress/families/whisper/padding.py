@@ -10,7 +10,7 @@ from scipy.ndimage import median_filter
 from torch import Tensor
 
 from olivepress.basics.divergence import mean_kl
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.families.whisper import thin
 from olivepress.families.whisper.assemble import POSITIONS, attentions
 from olivepress.families.whisper.source import WhisperSource
@@ -33,7 +33,7 @@ _NEIGHBOURHOOD = 101
 def thin_padding(graph: ir.Graph, checkpoint: Path, sinks: int, stride: int) -> dict[str, Any]:
     """Edits `graph`. The notes have the KL that this alone causes."""
     fitted, *checked = (window_feeds(graph, window) for window in _windows(checkpoint))
-    say("Thinning the padding")
+    doing("Thinning the padding")
     whole = _program(graph)
     attention, streams = _observe(whole, fitted)
     before = _logits(whole, checked)

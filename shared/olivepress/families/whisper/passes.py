@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from olivepress.basics.devices import CPU
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing, say
 from olivepress.bundle import genai_config
 from olivepress.families.whisper import FAMILY
 from olivepress.interfaces.passes import ExportPass, GraphPass, NoOptions, Notes, Pass, Step
@@ -32,7 +32,7 @@ class PrepareWhisper(GraphPass):
         from olivepress.families.whisper.assemble import stream_entry
         from olivepress.graph import embeddings, rotate
 
-        say("Preparing the graph")
+        doing("Preparing the graph")
         rng = np.random.default_rng(options.seed)
         embeddings.share_tied_table(graph)
         embeddings.whiten_tied_table(graph, rng)

@@ -12,7 +12,7 @@ from transformers.models.whisper.english_normalizer import BasicTextNormalizer, 
 
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.files import read_json
-from olivepress.basics.progress import say
+from olivepress.basics.progress import doing
 from olivepress.checks.fidelity import Distance
 from olivepress.checks.proof import Proof, shown_replies
 from olivepress.checks.settings import settings_check
@@ -61,7 +61,7 @@ class SpeechProof(Proof):
         self.languages = [source.tokens.language_code(clip.language) for clip in self.clips]
         spread = slice(None, None, -(-len(self.clips) // _CLIPS_COMPARED))
         self.recorded = self.family.comparison.record(source, self.clips[spread], self.languages[spread])
-        say("Transcribing with the source model")
+        doing("Transcribing with the source model")
         transcriber = Transcriber(source)
         self.source_transcripts = list(transcriber.transcribe([clip.audio for clip in self.clips], self.languages))
         self.source_retries = transcriber.retries
@@ -80,7 +80,7 @@ class SpeechProof(Proof):
         checks += closeness
         if not np.isfinite(distance.kl).all():
             return Verdict(checks)
-        say("Transcribing with the bundle")
+        doing("Transcribing with the bundle")
         transcriber = Transcriber(model)
         transcripts, speed = transcriber.timed([clip.audio for clip in self.clips], self.languages)
         figures: dict[str, Any] = distance.figures() | self._error_rates(transcripts)

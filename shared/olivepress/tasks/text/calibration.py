@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Sequence
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, Self
@@ -18,11 +19,19 @@ from olivepress.basics.samples import Sample
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
 from olivepress.graph.feeds import Feeds
-from olivepress.quantize.program import Tensors, best_device, fast_dtype
+from olivepress.quantize.program import Tensors, fast_dtype, on_heavy_device
 from olivepress.runtime.ranges import feeds_of_windows
 from olivepress.search.inputs import half_cached
 from olivepress.tasks.text.questions import Question
-from olivepress.tasks.text.samples import RANGE_PROMPTS, as_texts, built_in, cut_samples, for_tokenizer, held_out, read_samples
+from olivepress.tasks.text.samples import (
+    RANGE_PROMPTS,
+    as_texts,
+    built_in,
+    cut_samples,
+    for_tokenizer,
+    held_out,
+    read_samples,
+)
 
 WINDOW = 512
 _LEAST_CONTEXT = 32
@@ -61,7 +70,8 @@ class TextCalibration:
             general = for_tokenizer(built_in("calibration.txt"), tokenizer)
             ids = torch.cat([ids, windows_from_samples(general, tokenizer, count - len(ids), self.length, seed, True)])
             if len(ids) < _ENOUGH * count:
-                ids = torch.cat([ids, windows_by_model(self.checkpoint, count - len(ids), self.length, seed)])
+                write = partial(windows_by_model, self.checkpoint, count - len(ids), self.length, seed)
+                ids = torch.cat([ids, on_heavy_device(write)])
         order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))
         return [{"input_ids": window} for window in ids[order].split(1)]
 
@@ -86,9 +96,8 @@ def windows_from_samples(
     return windows[torch.linspace(0, len(windows) - 1, min(count, len(windows))).round().long()]
 
 
-def windows_by_model(checkpoint: Path, count: int, length: int, seed: int) -> Tensor:
+def windows_by_model(checkpoint: Path, count: int, length: int, seed: int, device: torch.device) -> Tensor:
     """Continuations of varied openings (prose, code, other languages, chat), joined into windows."""
-    device = best_device()
     tokenizer = reference.load_tokenizer(checkpoint)
     model = reference.load_model(checkpoint, fast_dtype(device)).to(device)
     lines = resources.files(__package__).joinpath("openings.txt").read_text(encoding="utf-8").splitlines()

@@ -10,10 +10,8 @@ import numpy as np
 
 from olivepress.basics.checks import Check
 from olivepress.basics.errors import OlivepressError
-from olivepress.basics.files import key_of
 from olivepress.basics.progress import track
 from olivepress.basics.samples import Sample
-from olivepress.basics.source import local_revision
 from olivepress.checks import reference
 from olivepress.checks.fidelity import Distance, distance_of, parity_check
 from olivepress.tasks.text.model import TextModel
@@ -31,10 +29,6 @@ class Passage:
     first: int
     logits: np.ndarray
     """One row for each position from `first` on."""
-
-
-# A build asks for it twice, for the export and for the bundle, and it is the slowest to compute.
-_LATEST_LONG: dict[str, Passage] = {}
 
 
 @dataclass
@@ -68,11 +62,7 @@ def record_logits(
 
     long = list(itertools.islice(itertools.cycle(itertools.chain(*texts)), min(LONG_PROMPT, context - 2)))
     early = [passage(ids[: min(window, context - 2)], 0) for ids in texts]
-    key = key_of(local_revision(checkpoint), layers, long)
-    if key not in _LATEST_LONG:
-        _LATEST_LONG.clear()
-        _LATEST_LONG[key] = passage(long, max(0, len(long) - _LATE_POSITIONS))
-    return Expectations(early, _LATEST_LONG[key])
+    return Expectations(early, passage(long, max(0, len(long) - _LATE_POSITIONS)))
 
 
 def distance(model: TextModel, passages: Sequence[Passage], title: str, limit: int | None = None) -> Distance:

@@ -1,5 +1,6 @@
 """Prove a text bundle against its source."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from olivepress.basics.checks import Check, Verdict
-from olivepress.basics.progress import say, track
+from olivepress.basics.progress import doing, track
 from olivepress.basics.samples import Sample
 from olivepress.bundle import genai_config
 from olivepress.bundle.generation import generation_settings
@@ -29,38 +30,43 @@ REPLY_TOKENS = 32
 
 
 class TextProof(Proof):
-    answered = "samples"
+    @functools.cached_property
+    def source(self) -> Any:
+        return reference.load_exact(self.checkpoint)
 
     def record_source(self) -> None:
         rows = self.samples or []
         questions = [row for row in rows if isinstance(row, Question)]
-        writer = self.record_text([row for row in rows if not isinstance(row, Question)] or None)
-        if not questions:
-            questions = drills()
-            self.answered = "built-in"
-        self.record_answers(writer, questions)
+        self.record_text([row for row in rows if not isinstance(row, Question)] or None)
+        self.record_answers(questions)
 
-    def record_text(self, samples: Sequence[Sample] | None) -> Any:
-        """Returns the source model, in a form that writes quickly."""
-        say("Running the source model")
+    def record_text(self, samples: Sequence[Sample] | None) -> None:
+        doing("Running the source model")
         self.tokenizer = reference.load_tokenizer(self.checkpoint)
         self.stops = reference.stop_ids(self.checkpoint, self.tokenizer)
-        model = reference.load_exact(self.checkpoint)
-        self.context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self.expected = logits.record_logits(self.checkpoint, samples, model=model)
-        self.keys = layers.record_keys(model, self.expected.early[0].ids)
-        if reference.is_widened(model):
-            del model
-            model = reference.load_model(self.checkpoint, "auto")
+        settings = reference.load_config(self.checkpoint).get_text_config()
+        self.context: int | None = getattr(settings, "max_position_embeddings", None)
         self.prompts = QUESTIONS if self.tokenizer.chat_template else BEGINNINGS
         self.prompt_ids = [reference.encode_prompt(self.tokenizer, prompt) for prompt in self.prompts]
-        self.source_replies = reference.greedy_replies(model, self.prompt_ids, REPLY_TOKENS, self.stops)
-        return model
 
-    def record_answers(self, source: Any, questions: Sequence[Question]) -> None:
-        self.quiz = Quiz(questions, self.tokenizer, self.stops)
-        fitting = (self.quiz.require_fit(self.encode(question), self.context or sys.maxsize) for question in questions)
-        self.source_answers = self.quiz.ask_source(source, fitting)
+        def record() -> tuple[logits.Expectations, layers.Keys, list[list[int]]]:
+            expected = logits.record_logits(self.checkpoint, samples, model=self.source)
+            replies = reference.greedy_replies(self.source, self.prompt_ids, REPLY_TOKENS, self.stops)
+            return expected, layers.record_keys(self.source, expected.early[0].ids), replies
+
+        self.expected, self.keys, self.source_replies = record() if samples else self.remembered("text", record)
+
+    def record_answers(self, questions: Sequence[Question]) -> None:
+        self.quiz = Quiz(questions or drills(), self.tokenizer, self.stops)
+        self.answered = "samples" if questions else "built-in"
+
+        def record() -> list[str]:
+            asked = map(self.encode, self.quiz.questions)
+            return self.quiz.ask_source(
+                self.source, (self.quiz.require_fit(row, self.context or sys.maxsize) for row in asked)
+            )
+
+        self.source_answers = record() if questions else self.remembered("answers", record)
 
     def encode(self, question: Question, model: TextModel | None = None) -> Asked:
         """For the source, or for this bundle."""

@@ -13,13 +13,12 @@ from PIL import Image
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.errors import first_line
 from olivepress.basics.pictures import open_image
-from olivepress.basics.progress import say, track
-from olivepress.checks import fidelity, reference
+from olivepress.basics.progress import doing, track
+from olivepress.checks import fidelity
 from olivepress.checks.accuracy import drop_check, lenient_drop
 from olivepress.checks.proof import shown_replies
 from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.tasks.text.answers import Asked, encode_question
-from olivepress.tasks.text.drills import drills
 from olivepress.tasks.text.model import TextModel
 from olivepress.tasks.text.proof import TextProof
 from olivepress.tasks.text.questions import Question
@@ -42,12 +41,12 @@ class VisionProof(TextProof):
         for question in self.samples or ():
             open_image(question.image)
         self.preparer = preparer_for(self.checkpoint)
-        self.record_answers(self.record_text(None), self.samples or drills())
-        self.answered = "samples" if self.samples else "built-in"
-        say("Showing images to the source model")
-        exact = reference.load_exact(self.checkpoint)
-        self.probes = record(exact, self.preparer)
-        self.small_probes = record(exact, self.preparer, (2, 2))
+        self.record_text(None)
+        self.record_answers(self.samples or [])
+        doing("Showing images to the source model")
+        self.probes, self.small_probes = self.remembered(
+            "images", lambda: (record(self.source, self.preparer), record(self.source, self.preparer, (2, 2)))
+        )
 
     def encode(self, question: Question, model: TextModel | None = None) -> Asked:
         if question.image is None:
