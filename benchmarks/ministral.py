@@ -1,12 +1,10 @@
 """Ministral-3-3B at full size, with random weights: the build's time and memory, and the bundle's speed."""
 
 import argparse
-import shutil
 import sys
 import time
 from pathlib import Path
 
-import psutil
 import torch
 import transformers
 
@@ -14,18 +12,15 @@ import olivepress
 from olivepress.tasks.vision.pictures import picture
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from memory import save_random, timed_build
+from cost import first_build_cost
+from random_weights import save_random
 
 from tiny_ministral import FULL, ministral_config, save_processors
 
 WORK = Path(__file__).parent / "work" / "ministral"
-NEEDED_DISK, NEEDED_MEMORY = 50e9, 14e9
 
 
 def build(checkpoint: Path, bundle: Path) -> None:
-    WORK.mkdir(parents=True, exist_ok=True)
-    if shutil.disk_usage(WORK).free < NEEDED_DISK or psutil.virtual_memory().available < NEEDED_MEMORY:
-        sys.exit(f"This needs {NEEDED_DISK / 1e9:.0f} GB of disk and {NEEDED_MEMORY / 1e9:.0f} GB of memory.")
     if not checkpoint.exists():
         config = ministral_config(FULL)
         with torch.device("meta"):
@@ -34,7 +29,7 @@ def build(checkpoint: Path, bundle: Path) -> None:
         save_random(model, checkpoint)
         save_processors(checkpoint, config)
         del model
-    timed_build("ministral", "--model", checkpoint, "--effort", "quick", "--output", bundle)
+    print(first_build_cost(bundle, "ministral", "--model", checkpoint, "--effort", "quick"))
 
 
 def time_replies(bundle: Path, size: tuple[int, int]) -> None:

@@ -1,15 +1,19 @@
 """The same model from other tools."""
 
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from olivepress.families.decoder.export import export_decoder
 from olivepress.graph import io
+from olivepress.runtime.sessions import default_threads
 from olivepress.workflow import upstream
 
 
@@ -68,6 +72,27 @@ def load_olive_checkpoint(folder: Path) -> tuple[torch.nn.Module, float]:
     weights = [w for path in saved.glob("*.safetensors") for w in load_file(path).values()]
     size = sum(w.numel() * (2 if w.is_floating_point() else w.element_size()) for w in weights)
     return HfModelHandler(str(saved), load_kwargs={"torch_dtype": "float32"}).load_model(), size / 1e6
+
+
+def llama_cpp(sources: Path, checkpoint: Path, samples: Path, kind: str, folder: Path) -> None:
+    """With an importance matrix from 8 windows of the samples."""
+    wide, importance = folder.with_name("float16.gguf"), folder.with_name("importance.gguf")
+    folder.mkdir(exist_ok=True)
+    threads = str(default_threads())
+    convert = [sys.executable, sources / "convert_hf_to_gguf.py", checkpoint, "--outtype", "f16", "--outfile", wide]
+    measure = ["llama-imatrix", "-m", wide, "-f", samples, "-o", importance, "--chunks", "8", "-t", threads, "--no-ppl"]
+    for command in [] if importance.exists() else [convert, measure]:
+        subprocess.run(command, check=True)
+    subprocess.run(["llama-quantize", "--imatrix", importance, wide, folder / "model.gguf", kind, threads], check=True)
+
+
+def load_gguf(folder: Path) -> tuple[torch.nn.Module, float]:
+    """Dequantized, which needs `pip install gguf`. Its MB leave the tokenizer out, as ours do."""
+    import gguf
+
+    size = sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(folder / "model.gguf").tensors)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="model.gguf", dtype=torch.float32)
+    return model, size / 1e6
 
 
 def stock_whisper(checkpoint: Path, folder: Path) -> None:

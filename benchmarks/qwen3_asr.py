@@ -9,7 +9,8 @@ import torch
 import transformers
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from memory import save_random, timed_build
+from cost import first_build_cost
+from random_weights import save_random
 
 from olivepress.families.qwen3_asr.model import QwenModel
 from olivepress.runtime import providers
@@ -27,7 +28,7 @@ def build(checkpoint: Path, bundle: Path, effort: str) -> None:
             model = transformers.Qwen3ASRForConditionalGeneration._from_config(qwen_config(FULL), dtype=torch.bfloat16)
         save_random(model, checkpoint)
         save_tokenizer(checkpoint, FULL)
-    timed_build("qwen3_asr", "--model", checkpoint, "--effort", effort, "--output", bundle)
+    print(first_build_cost(bundle, "qwen3_asr", "--model", checkpoint, "--effort", effort))
 
 
 def rate(model: QwenModel, seconds: int) -> float:

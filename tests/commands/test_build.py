@@ -16,7 +16,8 @@ import olivepress
 from conftest import ROOT, cli, copy_recipe, editing, python, snapshot
 from olivepress import CheckFailed, OlivepressError, UsageError
 from olivepress.bundle import manifest, report
-from olivepress.tasks.text import TASK, calibration
+from olivepress.tasks.text import TASK
+from olivepress.tasks.text.calibration import TextCalibration
 from stock import assert_follows_source
 from tiny import ARCHITECTURES, save_checkpoint
 
@@ -222,8 +223,8 @@ def test_a_moved_model_is_read_where_it_is_now(recipe, tmp_path, monkeypatch):
     olivepress.build(recipe, model=save_checkpoint(tmp_path / "run", seed=11), output=tmp_path / "out")
     moved = (tmp_path / "run").rename(tmp_path / "run-v1")
     save_checkpoint(tmp_path / "run", seed=12)
-    write, read = calibration.windows_by_model, []
-    monkeypatch.setattr(calibration, "windows_by_model", lambda *given: read.append(given[0]) or write(*given))
+    windows, read = TextCalibration.windows, []
+    monkeypatch.setattr(TextCalibration, "windows", lambda *given: read.append(given[0].checkpoint) or windows(*given))
     monkeypatch.setattr("olivepress.families.decoder.export.export_decoder", None)
     olivepress.build(copy_recipe(tmp_path / "other", seed=1), model=moved, output=tmp_path / "out")
     assert read == [moved]

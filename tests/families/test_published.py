@@ -3,6 +3,7 @@
 import statistics
 from unittest import mock
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -17,7 +18,8 @@ from olivepress.basics.source import Source
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
 from olivepress.families.decoder import FAMILY, export
-from olivepress.graph import io
+from olivepress.graph import edit, io
+from olivepress.interfaces.sources import checkpoint_of, source_of
 from olivepress.quantize.matrices import find_matrices
 from olivepress.quantize.program import FloatWeights, Program, window_feeds
 from published import PUBLISHED, save_published
@@ -61,6 +63,26 @@ def test_it_builds_and_follows_its_source(name, roomy_recipe, tmp_path):
     assert made.manifest.figures["megabytes"] * 1e6 < 0.55 * (checkpoint / "model.safetensors").stat().st_size
     assert ("takes text only" in (made.path / "README.md").read_text("utf-8")) == (name == "qwen3.5")
     assert "cannot render tools" not in (made.path / "chat_template.jinja").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", cases(PUBLISHED))
+def test_a_deep_model_is_proven_on_its_first_layers_and_exported_whole(name, tmp_path):
+    config = PUBLISHED[name].config
+    text = config.get("text_config", config)
+    depth = 12
+    deeper = {"num_hidden_layers": depth}
+    deeper |= {key: (text[key] * depth)[:depth] for key in ("layer_types", "no_rope_layers") if key in text}
+    checkpoint = save_published(
+        tmp_path / "model", name, **{"text_config": text | deeper} if text is not config else deeper
+    )
+    checkpoint = checkpoint_of(source_of(str(checkpoint)))
+    exporter, checks = export.export_decoder(checkpoint, tmp_path / "halved", halve=True)
+    assert exporter == export.export_decoder(checkpoint, tmp_path / "whole")[0]
+    assert exporter == "mobius" or f"of {depth} layers" in checks[0].detail
+    halved, whole = (io.load(tmp_path / folder / "model.onnx").graph for folder in ("halved", "whole"))
+    assert [node.op_type for node in halved] == [node.op_type for node in whole]
+    for weight_name, weight in whole.initializers.items():
+        np.testing.assert_allclose(edit.read(halved.initializers[weight_name]), edit.read(weight), 5e-4, 1e-7)
 
 
 @pytest.mark.parametrize("name", cases(["qwen3.5", "lfm2", "qwen3-moe", "granite3-moe", "gpt-oss"]))

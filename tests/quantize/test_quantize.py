@@ -147,12 +147,25 @@ def test_exclude_keeps_weights_in_float_and_must_match(checkpoint, tmp_path):
 
 
 def test_the_model_writes_the_same_text_for_the_same_seed_with_chat_in_it(checkpoint):
-    first, again, other = (windows_by_model(checkpoint(), 8, 256, seed) for seed in (0, 0, 1))
+    first, again, other = (windows_by_model(checkpoint(), 8, 256, seed, torch.device("cpu")) for seed in (0, 0, 1))
     assert first.equal(again)
     assert not first.equal(other)
     assert "<s><|user|>\n" in reference.load_tokenizer(checkpoint()).decode(first.flatten())
 
 
-def test_no_probe_is_a_calibration_opening():
-    openings = (ROOT / "shared/olivepress/tasks/text/openings.txt").read_text(encoding="utf-8")
-    assert not [probe for probe in (*QUESTIONS, *BEGINNINGS) if probe in openings]
+@pytest.mark.parametrize("name", ["openings.txt", "calibration.txt"])
+def test_nothing_that_the_checks_ask_is_calibrated_on(name):
+    folder = ROOT / "shared/olivepress/tasks/text"
+    calibrated_on = (folder / name).read_text(encoding="utf-8")
+    held_out = (folder / "held_out.txt").read_text(encoding="utf-8")
+    excerpts = [held_out[start : start + 40] for start in range(len(held_out) - 40)]
+    assert not [probe for probe in (*QUESTIONS, *BEGINNINGS, *excerpts) if probe in calibrated_on]
+
+
+def test_the_model_writes_only_what_the_built_in_text_cannot_fill(checkpoint, monkeypatch):
+    calibration = TextCalibration(checkpoint(), None, 512)
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration_text, "windows_by_model", None)
+        standard = torch.cat([window["input_ids"] for window in calibration.windows(24, 0)])
+    assert "<|assistant|>" in reference.load_tokenizer(checkpoint()).decode(standard.flatten())
+    assert len(calibration.windows(96, 0)) == 96

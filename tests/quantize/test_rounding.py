@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 
 from olivepress.graph import io
 from olivepress.graph.nbits import HELPER_SHIFTS, Format, replace_with_blocks
-from olivepress.quantize import rounding
+from olivepress.quantize import covariance as covariances
+from olivepress.quantize import feedback, rounding
 from olivepress.quantize.allocation import Menu, measure_losses, within_size
 from olivepress.quantize.grid import choose_scales, dequantize, round_to_nearest
 from olivepress.quantize.statistics import Sensitivity, _fisher_probe
 
+TOKENS = 7000
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
 
@@ -80,10 +82,11 @@ def test_a_helper_code_is_worth_its_bits(group):
 
 def test_one_sided_rounding_is_gptq(monkeypatch):
     """Against the published algorithm, which works with the inverse Hessian."""
-    monkeypatch.setattr(rounding, "_COLUMN_DAMPING", 0.0)
+    monkeypatch.setattr(feedback, "_MOST_DAMPING", 0.0)
+    monkeypatch.setattr(feedback, "_LONGEST_COLUMN_RUN", 1)
     weight, hessian, fmt = torch.randn(20, 96), covariance(96), Format(4, 32)
-    got = dense(rounding.round_matrix(weight, fmt, Sensitivity(hessian, torch.ones(20))), 96)
-    step = choose_scales(weight, fmt, rounding.column_feedback(hessian).cost)[0].repeat_interleave(32, 1).double()
+    got = dense(rounding.round_matrix(weight, fmt, Sensitivity(hessian, torch.ones(20), TOKENS)), 96)
+    step = choose_scales(weight, fmt, feedback.column_feedback(hessian, 0).cost)[0].repeat_interleave(32, 1).double()
     remaining, inverse, want = weight.double(), hessian.double().inverse(), torch.zeros(20, 96)
     for j in hessian.diagonal().argsort(descending=True):
         want[:, j] = (remaining[:, j] / step[:, j]).round().clamp(-8, 7) * step[:, j]
@@ -94,8 +97,8 @@ def test_one_sided_rounding_is_gptq(monkeypatch):
 
 @pytest.mark.parametrize("fmt", [Format(4, 128), Format(4, 128, 9), Format(4, 64, 3, False)], ids=str)
 def test_each_side_lowers_the_loss_and_the_forecast_holds(fmt):
-    weight, both = torch.randn(100, 288), Sensitivity(covariance(288), covariance(100))
-    columns_only = Sensitivity(both.columns, both.rows.diagonal())
+    weight, both = torch.randn(100, 288), Sensitivity(covariance(288), covariance(100), TOKENS)
+    columns_only = Sensitivity(both.columns, both.rows.diagonal(), TOKENS)
     rounded = nearest(weight, fmt), *(rounding.round_matrix(weight, fmt, known) for known in (columns_only, both))
     plain, one_sided, two_sided = (loss(dense(blocks, 288) - weight, both) for blocks in rounded)
     assert two_sided < 0.8 * one_sided < 0.5 * plain
@@ -106,8 +109,40 @@ def test_each_side_lowers_the_loss_and_the_forecast_holds(fmt):
 def test_dead_rows_and_channels_survive(fmt):
     weight, hessian = torch.randn(16, 64), covariance(64)
     weight[3], weight[:, :32], hessian[40], hessian[:, 40] = 0, 0, 0, 0
-    error = dense(rounding.round_matrix(weight, fmt, Sensitivity(hessian, covariance(16))), 64) - weight
+    error = dense(rounding.round_matrix(weight, fmt, Sensitivity(hessian, covariance(16), TOKENS)), 64) - weight
     assert error.norm() < 0.25 * weight.norm()
+
+
+def test_rows_cancel_errors_where_only_the_diagonal_of_the_columns_is_known():
+    weight = torch.randn(100, 288)
+    loudness = torch.rand(288) + 0.1
+    rows = covariance(100)
+    fmt = Format(4, 128, 9)
+    rounded = nearest(weight, fmt), rounding.round_matrix(weight, fmt, Sensitivity(loudness, rows, TOKENS))
+    plain, coupled = (loss(dense(blocks, 288) - weight, Sensitivity(loudness.diag(), rows, 0)) for blocks in rounded)
+    assert coupled < 0.8 * plain
+
+
+def test_a_covariance_from_few_tokens_does_no_harm_on_new_ones():
+    """The inputs are independent, so all that the few tokens show of their coupling is noise."""
+    weight = torch.randn(64, 512)
+    tokens = torch.randn(400, 512)
+    fmt = Format(4, 128)
+    blocks = rounding.round_matrix(weight, fmt, Sensitivity(tokens.T @ tokens, torch.ones(64), len(tokens)))
+    fed_back, plain = ((dense(rounded, 512) - weight).square().sum() for rounded in (blocks, nearest(weight, fmt)))
+    assert fed_back < 1.1 * plain
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_stored_covariance_is_that_of_numpy(dtype):
+    x = (torch.randn(300, 600) @ torch.randn(600, 600) * torch.logspace(-6, 6, 600)).to(dtype)
+    weights = torch.rand(300)
+    total = torch.zeros(600, 600)
+    covariances.add_tokens(total, x, weights, weights)
+    got = covariances.unpacked(covariances.packed(total), total.diagonal())
+    weighted = x.double().numpy() * weights.numpy()[:, None]
+    want = weighted.T @ weighted
+    assert np.abs((got.numpy() - want) / np.sqrt(np.outer(want.diagonal(), want.diagonal()))).max() < 0.01
 
 
 def test_probes_have_the_covariance_of_the_fisher_matrix():
