@@ -168,4 +168,5 @@ def test_the_model_writes_only_what_the_built_in_text_cannot_fill(checkpoint, mo
         patch.setattr(calibration_text, "windows_by_model", None)
         standard = torch.cat([window["input_ids"] for window in calibration.windows(24, 0)])
     assert "<|assistant|>" in reference.load_tokenizer(checkpoint()).decode(standard.flatten())
+    assert (standard[:, 0] == reference.load_tokenizer(checkpoint()).bos_token_id).float().mean() > 0.5
     assert len(calibration.windows(96, 0)) == 96

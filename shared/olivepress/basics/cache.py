@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import os
+import pickle
 import re
 import shutil
 import time
@@ -62,6 +63,16 @@ def made_once(kind: str, key: str, make: Callable[[Path], object]) -> Path:
             make(folder / "partial")
             (folder / "partial").rename(folder / "whole")
     return folder / "whole"
+
+
+def remembered[Result](kind: str, key: str, compute: Callable[[], Result]) -> Result:
+    """`key` must cover our code, since the result is pickled."""
+
+    def write(folder: Path) -> None:
+        (folder / "result").write_bytes(pickle.dumps(compute()))
+
+    result: Result = pickle.loads((made_once(kind, key, write) / "result").read_bytes())
+    return result
 
 
 @contextlib.contextmanager

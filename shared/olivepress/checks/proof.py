@@ -1,17 +1,15 @@
 """The course of every task's checks: record the source, load the bundle, and compare."""
 
 import difflib
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from olivepress.basics import memory
-from olivepress.basics.cache import made_once, scratch_folder
+from olivepress.basics import cache, memory
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.devices import CPU
 from olivepress.basics.files import copy_plain, files_in, key_of
@@ -55,14 +53,8 @@ class Proof:
 
     def remembered[Record](self, name: str, record: Callable[[], Record]) -> Record:
         """What the source does on built-in inputs, which is the same for every size and device."""
-
-        def write(folder: Path) -> None:
-            with (folder / name).open("wb") as file:
-                pickle.dump(record(), file)
-
         key = key_of(local_revision(self.checkpoint), toolchain_key(), self.family.source_class, name)
-        with (made_once("source", key, write) / name).open("rb") as file:
-            return cast("Record", pickle.load(file))
+        return cache.remembered("source", key, record)
 
     def open(self, folder: Path, provider: str | None) -> Any:
         return self.family.open(folder, provider)
@@ -107,7 +99,7 @@ class Proof:
             checks = self.check_float16(model)
         elif model.provider == CPU.provider and _computes_in_half(self.bundle):
             del model
-            with scratch_folder() as folder:
+            with cache.scratch_folder() as folder:
                 _write_emulated(self.bundle, folder)
                 emulated = self.check_float16(self.open(folder, CPU.provider))
             checks = [replace(check, name=f"emulated {check.name}") for check in emulated]

@@ -58,6 +58,7 @@ def formats_for(matrix: Matrix, options: QuantizeOptions) -> list[Format]:
     return [fmt for fmt in formats if options.pad_blocks or fmt.stored(columns) % fmt.block == 0]
 
 
+@torch.inference_mode()
 def measure_losses(weight: Tensor, formats: Sequence[Format], sensitivity: Sensitivity | None) -> Tensor:
     """The KL that each format would add, from really rounding a sample of the rows."""
     energy = weight.square().sum(1).clamp(min=1e-20)

@@ -12,11 +12,11 @@ _DAMPING_BY_SCARCITY = 2.0
 _MOST_DAMPING = 3.0
 _DIAGONAL_DAMPING = 0.5
 # A run takes this share of what is left. Runs shrink, because the last places have the fewest to pass errors to.
-_COLUMN_SHARE = 1 / 10
-_ROW_SHARE = 1 / 3
+_COLUMN_SHARE = 1 / 14
+_ROW_SHARE = 1 / 6
 _LONGEST_COLUMN_RUN = 96
-_SHORTEST_ROW_RUN = 32
-_LONGEST_ROW_RUN = 2048
+_SHORTEST_ROW_RUN = 24
+_LONGEST_ROW_RUN = 1024
 _PROBES = 8
 
 

@@ -1,5 +1,7 @@
 """The values that a weight can take in a format, and the nearest of them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -45,10 +47,12 @@ def choose_scales(weight: Tensor, fmt: Format, cost: Tensor) -> tuple[Tensor, Te
             scales = scales * _HELPER_CLIP[fmt.block]
         elif fmt.bits < 8:
             clips = torch.tensor(_CLIPS).to(weight)
+            # Clamping to numbers is several times as fast as to tensors.
+            ends: tuple[Any, Any] = (-middle, middle - 1) if fmt.symmetric else (-zeros, top - zeros)
             losses = []
             for clip in clips:
                 exact = blocks / (scales * clip)
-                error = exact.round().clamp_(-zeros, top - zeros).sub_(exact)
+                error = exact.round().clamp_(*ends).sub_(exact)
                 losses.append(error.square_().mul_(cost).sum(-1, keepdim=True) * clip**2)
             scales = scales * clips[torch.stack(losses, -1).argmin(-1)]
         chosen.append((scales[..., 0].half().float(), zeros[..., 0]))
@@ -67,15 +71,20 @@ def grid_of(scales: Tensor, zeros: Tensor, fmt: Format, columns: Tensor) -> list
     Scales and zeros are [blocks, rows].
     """
     column = columns.view(-1, fmt.group or 1).T
+    group = column[:1] // (fmt.group or 1)
+    block = (column + group * bool(fmt.group)) // fmt.block
+
+    def at(table: Tensor, blocks: Tensor) -> Tensor:
+        if table is zeros and fmt.symmetric:
+            return zeros[0].expand(*blocks.shape, -1)
+        return table.index_select(0, blocks.flatten()).unflatten(0, blocks.shape)
+
+    steps = at(scales, block)
     if not fmt.group:
-        block = column // fmt.block
-        return [scales[block], zeros[block]]
-    group = column[:1] // fmt.group
-    block = (column + group) // fmt.block
+        return [steps, at(zeros, block)]
     helper_block = (group * (fmt.group + 1) + fmt.group) // fmt.block
     shifts = scales.new_tensor(HELPER_SHIFTS[fmt.group])[:, None, None]
-    steps = scales[block]
-    return [steps, zeros[block], shifts * scales[helper_block] / steps, zeros[helper_block]]
+    return [steps, at(zeros, block), (shifts * at(scales, helper_block)).div_(steps), at(zeros, helper_block)]
 
 
 def snap(target: Tensor, grid: list[Tensor], cost: Tensor, top: int, codes: Tensor) -> Tensor:

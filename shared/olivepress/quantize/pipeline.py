@@ -36,7 +36,8 @@ from olivepress.quantize.step_cache import StepCache
 
 MEASURING, ROUNDING, DISTILLING = "measuring", "rounding", "distilling"
 """Phases of a build."""
-_WINDOWS_PER_BATCH = 2
+# A narrow model has more activations for each weight, and gains less from long products.
+_WIDE = 1500
 _WORTH_HALVING = 16384
 # The nodes that later passes add, as a share of the graph file, and in bytes.
 _GRAPH_GROWTH = 1.15
@@ -133,7 +134,8 @@ def _measure(
     job: Job, options: QuantizeOptions, matrices: list[Matrix], step_cache: StepCache, device: torch.device
 ) -> None:
     windows = _windows(job, options, step_cache)
-    groups = itertools.batched(windows[: options.windows[0]], _WINDOWS_PER_BATCH, strict=False)
+    at_once = 2 if np.median([matrix.columns for matrix in matrices]) > _WIDE else 1
+    groups = itertools.batched(windows[: options.windows[0]], at_once, strict=False)
     batches = [batch for group in groups for batch in joined(group)]
     statistics.measure(Program(job.graph, matrices, device), matrices, batches, step_cache.on(device))
     step_cache["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}

@@ -18,6 +18,7 @@ from olivepress.quantize.statistics import Sensitivity
 _SCARCITY_IN_PICTURES = 0.04
 
 
+@torch.inference_mode()
 def round_matrix(weight: Tensor, fmt: Format, sensitivity: Sensitivity) -> Blocks:
     rows, columns = weight.shape
     across = column_feedback(sensitivity.columns, columns / sensitivity.tokens, fmt.group or 1)
@@ -39,8 +40,9 @@ def _round_with_feedback(
     weight: Tensor, scales: Tensor, zeros: Tensor, fmt: Format, across: Feedback, down: Feedback
 ) -> Tensor:
     """A band of rows at a time, and in it a run of columns at a time. Returns codes as [field, columns, rows]."""
-    costs = (across.cost / across.cost.max())[across.order, None]
-    runs = list(zip(across.runs, across.carries(), strict=True))
+    costs = by_group((across.cost / across.cost.max())[across.order, None], fmt)
+    carries = across.carries()
+    sizes = [(run.stop - run.start) // (fmt.group or 1) for run in across.runs]
     ordered = weight.T[across.order]
     errors = torch.empty_like(weight.T if down.factor is not None else weight[:0])
     codes = torch.empty(2, *ordered.shape, dtype=torch.uint8, device=weight.device)
@@ -48,15 +50,15 @@ def _round_with_feedback(
         rows = down.order[band]
         own = ordered[:, band] if inherited is None else ordered.gather(1, rows.expand(len(ordered), -1))
         wanted = own if inherited is None else torch.addmm(own, errors[:, : band.start], inherited.T)
-        steps, offsets = scales[rows].T.contiguous(), zeros[rows].T.contiguous()
+        grid = grid_of(scales[rows].T.contiguous(), zeros[rows].T.contiguous(), fmt, across.order)
         # What is left of `wanted` after rounding, which later runs make up for.
         left = wanted.clone(memory_format=torch.contiguous_format)
-        for run, carry in runs:
-            target = left[run] if carry is None else torch.addmm(left[run], carry, left[: run.start])
-            grid = grid_of(steps, offsets, fmt, across.order[run])
-            grouped = (by_group(tensor, fmt) for tensor in (target, costs[run], codes[:, run, band], left[run]))
-            goal, cost, chosen, miss = grouped
-            miss -= snap(goal, grid, cost, 2**fmt.bits - 1, chosen)
+        by_run = (
+            tensor.split(sizes, -2) for tensor in (costs, by_group(codes[..., band], fmt), by_group(left, fmt), *grid)
+        )
+        for run, carry, cost, chosen, miss, *points in zip(across.runs, carries, *by_run, strict=True):
+            goal = miss if carry is None else by_group(torch.addmm(left[run], carry, left[: run.start]), fmt)
+            miss -= snap(goal, points, cost, 2**fmt.bits - 1, chosen)
         if inherited is not None:
             errors[:, band] = left.add_(own).sub_(wanted)
     restored = codes[: 2 if fmt.group else 1, across.order.argsort()]

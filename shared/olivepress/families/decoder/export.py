@@ -18,13 +18,14 @@ import onnx_ir as ir
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from olivepress.basics.cache import scratch_folder
+from olivepress.basics import cache
 from olivepress.basics.checks import Check, require
 from olivepress.basics.devices import CPU, Device
 from olivepress.basics.errors import OlivepressError, first_line
-from olivepress.basics.files import empty_folder, raise_if_disk_is_full, read_json
+from olivepress.basics.files import empty_folder, key_of, raise_if_disk_is_full, read_json
 from olivepress.basics.progress import doing
-from olivepress.basics.source import safetensors_files, weight_files
+from olivepress.basics.source import local_revision, safetensors_files, weight_files
+from olivepress.basics.toolchain import toolchain_key
 from olivepress.bundle import contents, genai_config, tokenizer
 from olivepress.checks import reference
 from olivepress.checks.fidelity import parity_check
@@ -84,26 +85,35 @@ def export_decoder(
 ) -> tuple[str, list[Check]]:
     """With `halve`, a deep model's exporter is proven on the first layers, and then writes them all in float16."""
     settings = _settings_of(checkpoint)
+    few = lengths.first_layers(settings) if halve else None
+    key = key_of(local_revision(checkpoint), toolchain_key())
 
     @functools.cache
     def expected(layers: int | None) -> Expectations:
         doing("Running the source model")
         return record_logits(checkpoint, window=SHORT_POSITIONS, layers=layers)
 
-    def export(exporter: str) -> tuple[str, list[Check]]:
-        doing(f"Exporting with {exporter}")
+    def prove(exporter: str, layers: int | None) -> list[Check]:
         long_checks = _prove_lengths(exporter, settings)
-        layers = lengths.first_layers(settings) if halve and exporter != "mobius" else None
         _export_with(exporter, checkpoint, folder, settings, layers)
         describe_tokens(checkpoint, folder, settings)
-        checks = prove_export(folder, expected(layers))
-        if layers:
-            _export_with(exporter, checkpoint, folder, settings, halve=True)
-            describe_tokens(checkpoint, folder, settings)
-        return exporter, in_first_layers(checks, layers, settings.num_hidden_layers) + long_checks
+        return in_first_layers(prove_export(folder, expected(layers)), layers, settings.num_hidden_layers) + long_checks
+
+    def export(exporter: str) -> tuple[str, list[Check]]:
+        doing(f"Exporting with {exporter}")
+        if not few or exporter == "mobius":
+            return exporter, prove(exporter, None)
+        checks = cache.remembered("proof", key_of(key, exporter), partial(prove, exporter, few))
+        doing(f"Exporting all layers with {exporter}")
+        _export_with(exporter, checkpoint, folder, settings, halve=True)
+        describe_tokens(checkpoint, folder, settings)
+        return exporter, checks
 
     # What is wrong with the source itself is no exporter's fault.
-    expected(lengths.first_layers(settings) if halve else None)
+    if few:
+        reference.load_model(checkpoint, "auto")
+    else:
+        expected(None)
     return _with_first_exporter(settings, exporters, export, folder)
 
 
@@ -280,7 +290,7 @@ def export_with_mobius(checkpoint: Path, folder: Path, context_length: int) -> N
     import mobius
     from mobius.integrations.ort_genai import write_ort_genai_config
 
-    with scratch_folder() as scratch:
+    with cache.scratch_folder() as scratch:
         if not safetensors_files(checkpoint):
             reference.load_model(checkpoint, "auto").save_pretrained(scratch)
         # mobius refuses symbolic links, which is what the Hub's cache is made of.

@@ -35,7 +35,8 @@ from olivepress.tasks.text.samples import (
 
 WINDOW = 512
 _LEAST_CONTEXT = 32
-# The built-in text fills about half of the standard effort's windows, and the rest is not worth the model's time.
+_ONE_UNTURNED_IN = 3
+# The built-in text fills about two thirds of the standard effort's windows, and the rest is not worth the model's time.
 _ENOUGH = 0.4
 _TOKENS_PER_PIECE = 128
 _LONGEST_OPENING = 100
@@ -84,7 +85,9 @@ def windows_from_samples(
     pieces = cut_samples(samples, 16 * length)
     random.Random(seed).shuffle(pieces)
     tokens: list[int] = []
+    starts = []
     for piece in pieces:
+        starts.append(len(tokens))
         tokens += reference.encode(tokenizer, piece)
         if len(tokens) > 16 * count * length:
             break
@@ -93,7 +96,11 @@ def windows_from_samples(
     if len(tokens) < length:
         raise OlivepressError(f"The samples hold {len(tokens)} tokens, and calibration needs at least {length}.")
     windows = torch.tensor(tokens).unfold(0, length, length)
-    return windows[torch.linspace(0, len(windows) - 1, min(count, len(windows))).round().long()]
+    chosen = torch.linspace(0, len(windows) - 1, min(count, len(windows))).round().long().tolist()
+    # A model leans on its first token, so most windows are turned to open as a sample does, such as with BOS.
+    first_start = dict(divmod(start, length) for start in reversed(starts))
+    shifts = [first_start.get(index, 0) if (place + 1) % _ONE_UNTURNED_IN else 0 for place, index in enumerate(chosen)]
+    return torch.stack([windows[index].roll(-shift) for index, shift in zip(chosen, shifts, strict=True)])
 
 
 def windows_by_model(checkpoint: Path, count: int, length: int, seed: int, device: torch.device) -> Tensor:
