@@ -17,8 +17,8 @@ from olivepress.basics import cache, memory, progress
 from olivepress.basics.course import Course
 from olivepress.basics.files import key_of
 from olivepress.checks import reference
-from olivepress.quantize import program
 from olivepress.quantize.program import Program
+from olivepress.runtime import processors
 from olivepress.workflow import upstream
 from tiny import save_checkpoint
 
@@ -75,9 +75,9 @@ def test_calibration_goes_on_with_the_cpu_where_the_gpu_fails(
     recipe, checkpoint, built, own_cache, tmp_path, monkeypatch, capfd
 ):
     """PyTorch's meta device lacks every operator that needs data."""
-    monkeypatch.setattr(program, "heavy_device", lambda: torch.device("meta"))
+    monkeypatch.setattr(processors, "heavy_device", lambda: torch.device("meta"))
     made = olivepress.build(recipe, model=checkpoint(), output=tmp_path / "out")
-    assert "Going on with the CPU, because meta failed" in capfd.readouterr().err
+    assert "Going on with the CPU, because meta failed" in capfd.readouterr().err.partition("Preparing the graph")[2]
     assert made.manifest.files["model.onnx.data"] == built.manifest.files["model.onnx.data"]
 
 

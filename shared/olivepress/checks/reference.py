@@ -1,6 +1,7 @@
 """The source model in PyTorch, which everything is measured against."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,13 @@ from olivepress.basics import memory
 from olivepress.basics.errors import OlivepressError, first_line
 from olivepress.basics.samples import Sample
 from olivepress.interfaces import registry
+from olivepress.runtime.processors import fast_dtype
 
 # A larger model stays in the checkpoint's own type, and each weight is widened only while it is used.
 _FLOAT32_PARAMETERS = 500_000_000
 _WIDENED_AT_ONCE = 1 << 21
+# Replies need not be exact, so such a model writes them in its own type where that is faster.
+_is_writing = ContextVar("is_writing", default=False)
 
 
 def load_tokenizer(checkpoint: Path) -> Any:
@@ -62,8 +66,11 @@ class _Widen(torch.nn.Module):
 def _multiply_in_pieces(layer: Any, x: torch.Tensor) -> torch.Tensor:
     """Each piece is widened into the processor's cache, and used from there."""
     weight = layer.parametrizations.weight.original
-    pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
-    product = torch.cat([functional.linear(x, piece.float()) for piece in pieces], -1)
+    if _is_writing.get() and weight.dtype == fast_dtype(weight.device):
+        product = functional.linear(x.to(weight.dtype), weight).float()
+    else:
+        pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[1]))
+        product = torch.cat([functional.linear(x, piece.float()) for piece in pieces], -1)
     return product if layer.bias is None else product.add_(layer.bias)
 
 
@@ -112,7 +119,8 @@ def greedy_replies(
     }
     greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": limit}
     tensors = {name: tensor.to(model.device) for name, tensor in given.items()}
-    replies = model.generate(**tensors, **greedy, eos_token_id=stops, pad_token_id=stops[0])[:, longest:].tolist()
+    with _is_writing.set(True):
+        replies = model.generate(**tensors, **greedy, eos_token_id=stops, pad_token_id=stops[0])[:, longest:].tolist()
     return [reply[: next((end for end, token in enumerate(reply, 1) if token in stops), None)] for reply in replies]
 
 

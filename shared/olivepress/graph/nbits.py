@@ -92,7 +92,7 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
-    codes = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    codes = [(packed >> position * bits) & (2**bits - 1) for position in range(8 // bits)]
     return np.stack(codes, -1).reshape(*packed.shape[:-1], -1)
 
 

@@ -14,8 +14,9 @@ from olivepress.basics.progress import track
 from olivepress.graph.nbits import Blocks
 from olivepress.quantize.grid import dequantize
 from olivepress.quantize.matrices import Matrix
-from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, joined, moved
+from olivepress.quantize.program import FloatWeights, Program, Tensors, joined, moved
 from olivepress.quantize.step_cache import StepCache
+from olivepress.runtime.processors import fast_dtype
 
 _LEARNING_RATE = 5e-4
 _WINDOWS_PER_STEP = 2

@@ -19,20 +19,19 @@ from olivepress.basics.errors import OlivepressError, UsageError, nearest
 from olivepress.basics.files import key_of
 from olivepress.basics.progress import begin, say, track
 from olivepress.graph import edit
-from olivepress.graph.experts import replace_experts
 from olivepress.graph.float16 import store_as_float16
-from olivepress.graph.nbits import Blocks, Format, pack, replace_with_blocks, unpack
+from olivepress.graph.nbits import Blocks, Format
 from olivepress.interfaces.task import Calibration
 from olivepress.quantize import allocation, balance, statistics
 from olivepress.quantize.allocation import Menu
 from olivepress.quantize.distill import distill_scales
-from olivepress.quantize.grid import round_to_nearest
 from olivepress.quantize.matrices import Matrix, ends_in_logits, find_matrices
 from olivepress.quantize.operators import unsupported_operators
 from olivepress.quantize.options import QuantizeOptions
-from olivepress.quantize.program import Program, Tensors, best_device, joined, on_heavy_device, tokens_in, window_feeds
-from olivepress.quantize.rounding import round_matrix
+from olivepress.quantize.per_matrix import move_into_graph, part_losses, round_parts
+from olivepress.quantize.program import Program, Tensors, joined, tokens_in, window_feeds
 from olivepress.quantize.step_cache import StepCache
+from olivepress.runtime.processors import best_device, on_heavy_device
 
 MEASURING, ROUNDING, DISTILLING = "measuring", "rounding", "distilling"
 """Phases of a build."""
@@ -101,7 +100,7 @@ def _quantize_matrices(
         notes |= {"calibration": job.calibration.description, "tokens": int(step_cache["measured"]["tokens"])}
     begin(ROUNDING)
     losses = [
-        menu.losses(_part_losses(matrix, index, menu, measured, step_cache.device))
+        menu.losses(part_losses(matrix, index, menu, measured, step_cache.device))
         for index, (matrix, menu) in enumerate(zip(track(matrices, "Trying each format"), menus, strict=True))
     ]
     allocation.tie_experts(matrices, menus, losses)
@@ -111,9 +110,9 @@ def _quantize_matrices(
     rounded: dict[Matrix, list[Blocks]] = {}
     distils = options.effort == "best" and ends_in_logits(job.graph)
     for index, matrix in enumerate(track(matrices, "Rounding")):
-        rounded[matrix] = _round(matrix, index, formats[index], measured, step_cache.device)
+        rounded[matrix] = round_parts(matrix, index, formats[index], measured, step_cache.device)
         if not distils and (matrix.is_second_of_mixture or not matrix.mixture):
-            _replace(rounded)
+            move_into_graph(rounded)
     if distils:
         begin(DISTILLING)
         windows = _windows(job, options, step_cache)
@@ -122,7 +121,7 @@ def _quantize_matrices(
                 Program(job.graph, matrices, device), rounded, windows, options.windows[1], step_cache.on(device)
             )
         )
-        _replace(rounded)
+        move_into_graph(rounded)
     notes["matrices"] = list(map(_describe, matrices, formats, strict=True))
     if measured is not None:
         notes["predicted_kl"] = float(allocation.total(losses, chosen))
@@ -140,15 +139,6 @@ def _measure(
     statistics.measure(Program(job.graph, matrices, device), matrices, batches, step_cache.on(device))
     step_cache["measured"] = {"tokens": torch.tensor(sum(map(tokens_in, windows)))}
     memory.release()
-
-
-def _replace(rounded: dict[Matrix, list[Blocks]]) -> None:
-    """Move them into the graph, where their codes take half the memory."""
-    for before, matrix in itertools.pairwise([*[*rounded][:1], *rounded]):
-        if matrix.mixture is None:
-            replace_with_blocks(matrix.name, rounded.pop(matrix), matrix.columns, matrix.product, matrix.lookup)
-        elif matrix.is_second_of_mixture:
-            replace_experts(matrix.mixture, rounded.pop(before), rounded.pop(matrix))
 
 
 def _selected(matrices: list[Matrix], options: QuantizeOptions) -> list[Matrix]:
@@ -208,49 +198,6 @@ def _windows(job: Job, options: QuantizeOptions, step_cache: StepCache) -> list[
         index, name = key.split(".")
         windows.setdefault(int(index), {})[name] = tensor
     return [window_feeds(job.graph, window, job.head_size) for _, window in sorted(windows.items())]
-
-
-def _part_losses(
-    matrix: Matrix, index: int, menu: Menu, step_cache: StepCache | None, device: torch.device
-) -> np.ndarray:
-    key = f"losses-{index}-{key_of(list(map(repr, menu.formats)))}"
-    if step_cache is not None and key in step_cache:
-        return step_cache[key]["losses"].cpu().numpy()
-    known = [None] * len(matrix.parts) if step_cache is None else statistics.read_sensitivity(step_cache, matrix, index)
-    parts = zip(matrix.read_parts(device), known, strict=True)
-    losses = torch.stack([allocation.measure_losses(part, menu.formats, sensitivity) for part, sensitivity in parts])
-    if step_cache is not None:
-        step_cache[key] = {"losses": losses}
-    return losses.cpu().numpy()
-
-
-def _round(
-    matrix: Matrix, index: int, formats: list[Format], step_cache: StepCache | None, device: torch.device
-) -> list[Blocks]:
-    if step_cache is None:
-        parts = zip(matrix.read_parts(device), formats, strict=True)
-        return [round_to_nearest(weight, fmt, torch.ones_like(weight[0]))[0] for weight, fmt in parts]
-    keys = [f"rounded-{index}-{part}-{key_of(repr(fmt))}" for part, fmt in enumerate(formats)]
-    if not all(key in step_cache for key in keys):
-        known = statistics.read_sensitivity(step_cache, matrix, index)
-        for key, weight, fmt, sensitivity in zip(keys, matrix.read_parts(device), formats, known, strict=True):
-            if key not in step_cache:
-                blocks = round_matrix(weight, fmt, sensitivity)
-                fields = {
-                    "codes": pack(blocks.codes, _stored_bits(fmt)),
-                    "scales": blocks.scales,
-                    "zeros": blocks.zeros,
-                }
-                step_cache[key] = {name: torch.from_numpy(data) for name, data in fields.items()}
-    saved = ({name: tensor.cpu().numpy() for name, tensor in step_cache[key].items()} for key in keys)
-    return [
-        Blocks(fmt, unpack(fields["codes"], _stored_bits(fmt)), fields["scales"], fields["zeros"])
-        for fmt, fields in zip(formats, saved, strict=True)
-    ]
-
-
-def _stored_bits(fmt: Format) -> int:
-    return 8 if fmt.is_per_channel else fmt.bits
 
 
 def _describe(matrix: Matrix, formats: list[Format]) -> dict[str, Any]:

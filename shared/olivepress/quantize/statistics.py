@@ -17,8 +17,9 @@ from olivepress.basics.progress import track
 from olivepress.quantize import balance, covariance
 from olivepress.quantize.matrices import Matrix, ends_in_logits
 from olivepress.quantize.options import BlockSize
-from olivepress.quantize.program import FloatWeights, Program, Tensors, fast_dtype, first_scored, moved, tokens_in
+from olivepress.quantize.program import FloatWeights, Program, Tensors, first_scored, moved, tokens_in
 from olivepress.quantize.step_cache import StepCache
+from olivepress.runtime.processors import fast_dtype
 
 # Weighting tokens in full lets a few of them decide everything, which fits the samples and little else.
 _COLUMN_TEMPERING = 0.75

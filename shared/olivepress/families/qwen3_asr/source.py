@@ -16,7 +16,8 @@ from olivepress.checks import fidelity, reference
 from olivepress.checks.settings import differences, generator_faults
 from olivepress.families.qwen3_asr.graphs import FEATURES, WAVEFORM
 from olivepress.families.qwen3_asr.model import QwenModel, QwenTokens
-from olivepress.quantize.program import FIRST_SCORED, Tensors, best_device
+from olivepress.quantize.program import FIRST_SCORED, Tensors
+from olivepress.runtime.processors import best_device
 from olivepress.tasks.speech.audio import RATE, Window
 from olivepress.tasks.speech.calibration import first_windows
 from olivepress.tasks.speech.decoding import Attempt, Language, decode

@@ -17,7 +17,8 @@ from olivepress.families.whisper.source import WhisperSource
 from olivepress.graph import edit
 from olivepress.graph.edit import operand
 from olivepress.quantize.matrices import find_matrices
-from olivepress.quantize.program import Program, Tensors, best_device, fast_dtype, window_feeds
+from olivepress.quantize.program import Program, Tensors, window_feeds
+from olivepress.runtime.processors import best_device, fast_dtype
 from olivepress.tasks.speech import audio
 from olivepress.tasks.speech.calibration import written_windows
 from olivepress.tasks.speech.decoding import Attempt, Language

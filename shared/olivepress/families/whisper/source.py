@@ -18,7 +18,8 @@ from olivepress.checks.settings import differences, generator_faults
 from olivepress.families.whisper.assemble import FEATURES
 from olivepress.families.whisper.model import WhisperModel, WhisperTokens, generation_settings
 from olivepress.graph import io
-from olivepress.quantize.program import Tensors, best_device
+from olivepress.quantize.program import Tensors
+from olivepress.runtime.processors import best_device
 from olivepress.tasks.speech.audio import RATE, WINDOW, Window
 from olivepress.tasks.speech.calibration import first_windows
 from olivepress.tasks.speech.decoding import Attempt, Language, decode

@@ -9,7 +9,8 @@ from typing import Protocol
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.progress import track
 from olivepress.interfaces import registry
-from olivepress.quantize.program import Tensors, best_device, fast_dtype
+from olivepress.quantize.program import Tensors
+from olivepress.runtime.processors import best_device, fast_dtype
 from olivepress.tasks.speech import SpeechFamily, audio
 from olivepress.tasks.speech.decoding import Attempt, Listener, decode
 from olivepress.tasks.speech.samples import CALIBRATION, Clip, digest, read_clips

@@ -19,7 +19,8 @@ from olivepress.basics.samples import Sample
 from olivepress.bundle import genai_config
 from olivepress.checks import reference
 from olivepress.graph.feeds import Feeds
-from olivepress.quantize.program import Tensors, fast_dtype, on_heavy_device
+from olivepress.quantize.program import Tensors
+from olivepress.runtime.processors import fast_dtype, on_heavy_device
 from olivepress.runtime.ranges import feeds_of_windows
 from olivepress.search.inputs import half_cached
 from olivepress.tasks.text.questions import Question

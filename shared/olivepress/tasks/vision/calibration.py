@@ -18,7 +18,8 @@ from olivepress.checks import reference
 from olivepress.graph.feeds import EMBEDS_INPUT
 from olivepress.interfaces import registry
 from olivepress.interfaces.task import Calibration
-from olivepress.quantize.program import Tensors, best_device, fast_dtype
+from olivepress.quantize.program import Tensors
+from olivepress.runtime.processors import best_device, fast_dtype
 from olivepress.runtime.ranges import input_names
 from olivepress.tasks.text.calibration import TextCalibration
 from olivepress.tasks.vision import VisionFamily, pictures
