@@ -208,3 +208,20 @@ def test_an_adapters_licence_goes_beside_that_of_its_base(adapter, checkpoint, r
     bundle = olivepress.build(recipe, model=given, output=tmp_path / "out").path
     assert [(bundle / name).read_text() for name in ("LICENSE.txt", "LICENSE-adapter.txt")] == ["mit", "cc-by-nc-4.0"]
     assert "the adapter's: cc-by-nc-4.0" in (bundle / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("fast", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_source_is_exact_without_a_float32_copy(fast, checkpoint, tmp_path, monkeypatch):
+    reference.load_model(checkpoint("qwen2"), torch.bfloat16).save_pretrained(tmp_path)
+    plain = reference.load_model(tmp_path, torch.float32)
+    monkeypatch.setattr(reference, "_FLOAT32_PARAMETERS", 0)
+    monkeypatch.setattr(reference, "_WIDENED_AT_ONCE", 1000)
+    monkeypatch.setattr(reference, "fast_dtype", lambda _: fast)
+    widened = reference.load_exact(tmp_path)
+    ids = list(range(20, 50))
+    assert {weight.dtype for weight in widened.parameters()} == {torch.bfloat16}
+    got, want = (reference.logits_at(model, ids, range(30)) for model in (widened, plain))
+    assert abs(got - want).max() < 1e-4
+    prompts = [ids[:end] for end in range(10, 30)]
+    replies = zip(*(reference.greedy_replies(model, prompts, 1, [2]) for model in (widened, plain)), strict=True)
+    assert sum(ours == theirs for ours, theirs in replies) >= 18

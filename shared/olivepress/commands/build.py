@@ -151,7 +151,7 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
         say("Fetching the weights")
     checkpoint = sources.checkpoint_of(source)
     # It imports PyTorch, which a refused model need not wait for.
-    from olivepress.workflow import forecast
+    from olivepress.commands import forecast
 
     needs = forecast.forecast(request.plan, family.task, checkpoint, only_checks=bool(request.reused))
     with destination.staged() as stage, following(Course(needs.phases)):
