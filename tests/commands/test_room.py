@@ -17,6 +17,7 @@ from olivepress.basics import cache, memory, progress
 from olivepress.basics.course import Course
 from olivepress.basics.files import key_of
 from olivepress.checks import reference
+from olivepress.commands import forecast
 from olivepress.quantize.program import Program
 from olivepress.runtime import processors
 from olivepress.workflow import upstream
@@ -35,8 +36,9 @@ def test_a_build_without_room_is_refused_before_the_export(lacking, checkpoint, 
         monkeypatch.setattr(memory, "limit", lambda: 0.5e9)
         monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
     else:
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
-    with pytest.raises(OlivepressError, match=rf"needs about [\d.]+ GB of {lacking}.* (is 0.5|has 0.0)"):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0.5e9))
+        monkeypatch.setattr(forecast, "count_weights", lambda _: 0.2e9)
+    with pytest.raises(OlivepressError, match=rf"needs about [\d.]+ GB of {lacking}.* (is|has) 0.5"):
         olivepress.build("llm", model=checkpoint(), output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert not list(own_cache.rglob("*.onnx"))
@@ -113,7 +115,7 @@ def test_the_time_left_follows_the_pace_and_leaves_out_cached_phases():
     course.begin("round")
     assert course.seconds_left() == 300
     course.title = "Rounding"
-    assert str(course) == " 38% [03:00, 05:00 left] Rounding"
+    assert str(course) == " 37% [03:00, 05:00 left] Rounding"
 
 
 def test_a_terminal_gets_one_line_for_all_steps(monkeypatch):

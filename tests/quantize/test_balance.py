@@ -38,7 +38,7 @@ def test_factors_leave_the_logits_as_they_are(is_fused, exported):
 
     balance.apply_to_graph(graph, note)
     afresh = find_matrices(graph)
-    torch.testing.assert_close(afresh[matrices.index(readers[0])].read(CPU), readers[0].read(CPU))
+    torch.testing.assert_close(afresh[matrices.index(readers[0])].read(CPU)[:, -1], 16 * plain[:, -1])
     torch.testing.assert_close(logits_of(graph, afresh), want, atol=1e-4, rtol=0)
 
 
