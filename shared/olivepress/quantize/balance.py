@@ -42,7 +42,7 @@ def gated_pairs(matrices: Sequence[Matrix]) -> dict[Matrix, tuple[Matrix, slice]
                     value: (matrix, slice(part.start, part.stop))
                     for value, part in zip(split.outputs, matrix.parts, strict=True)
                 }
-    pairs = {}
+    pairs: dict[Matrix, tuple[Matrix, slice]] = {}
     for matrix in matrices:
         gate = matrix.product and edit.operand(matrix.product, 0).producer()
         if gate and gate.op_type == "Mul" and edit.sole_consumer(gate.outputs[0]):
