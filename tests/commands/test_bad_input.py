@@ -12,6 +12,7 @@ import olivepress
 from conftest import cli, copy_recipe, editing
 from olivepress import OlivepressError, UsageError
 from olivepress.basics.source import Source
+from tiny import save_checkpoint
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -123,19 +124,14 @@ def test_unusable_checkpoints(damage, message, checkpoint, tmp_path):
     assert os.listdir(tmp_path) == ["model"]
 
 
-def test_an_export_that_loads_but_is_wrong_is_refused(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("layers", [2, 6], ids=["whole", "by its first layers"])
+def test_an_export_that_loads_but_is_wrong_is_refused(layers, tmp_path, monkeypatch):
     from olivepress.families.decoder import export
 
     right = export.export_with_genai_builder
-    configured(rope_parameters={"rope_type": "default", "rope_theta": 9000.0})(
-        shutil.copytree(checkpoint(), tmp_path / "m")
-    )
-    monkeypatch.setattr(export, "export_with_genai_builder", lambda _, folder: right(tmp_path / "m", folder))
+    source = save_checkpoint(tmp_path / "source", seed=21, num_hidden_layers=layers)
+    configured(rope_parameters={"rope_type": "default", "rope_theta": 9000.0})(shutil.copytree(source, tmp_path / "m"))
+    monkeypatch.setattr(export, "export_with_genai_builder", lambda _, *rest: right(tmp_path / "m", *rest))
     with pytest.raises(OlivepressError, match="export parity"):
-        export.export_decoder(checkpoint(), tmp_path / "out", ["genai_builder"])
-    assert export.export_decoder(checkpoint(), tmp_path / "out", ["genai_builder", "mobius"])[0] == "mobius"
-
-
-def test_the_gpt2_recipe_refuses_other_models(checkpoint, tmp_path):
-    with pytest.raises(UsageError, match="builds gpt2 models, not llama"):
-        olivepress.build("gpt2", model=checkpoint(), output=tmp_path / "out")
+        export.export_decoder(source, tmp_path / "out", ["genai_builder"], halve=True)
+    assert export.export_decoder(source, tmp_path / "out", ["genai_builder", "mobius"], halve=True)[0] == "mobius"

@@ -168,5 +168,12 @@ def test_the_model_writes_only_what_the_built_in_text_cannot_fill(checkpoint, mo
         patch.setattr(calibration_text, "windows_by_model", None)
         standard = torch.cat([window["input_ids"] for window in calibration.windows(24, 0)])
     assert "<|assistant|>" in reference.load_tokenizer(checkpoint()).decode(standard.flatten())
-    assert (standard[:, 0] == reference.load_tokenizer(checkpoint()).bos_token_id).float().mean() > 0.5
     assert len(calibration.windows(96, 0)) == 96
+
+
+def test_most_windows_open_as_a_sample_does_and_lose_no_token(checkpoint):
+    tokenizer = reference.load_tokenizer(checkpoint())
+    chats = [[{"role": "user", "content": "word " * length}] for length in range(5, 20)] * 4
+    windows = calibration_text.windows_from_samples(chats, tokenizer, 1000, 128, 0)
+    assert 0.6 < (windows[:, 0] == tokenizer.bos_token_id).float().mean() < 0.9
+    assert len(chats) - 10 < (windows == tokenizer.bos_token_id).sum() <= len(chats)

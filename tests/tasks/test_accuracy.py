@@ -80,7 +80,9 @@ def test_a_build_scores_only_what_it_did_not_calibrate_on(recipe, checkpoint, tm
     monkeypatch.setattr(calibration, "cut_samples", lambda texts, size: calibrated.extend(texts) or cut(texts, size))
     made = olivepress.build(recipe, model=checkpoint(), output=tmp_path / "out", samples=samples, max_drop=5)
     scored = made.manifest.figures["answers"]
-    assert 70 < scored < 130 and scored + len(set(calibrated)) == 200
+    assert (
+        70 < scored < 130 and scored + len({text for text in map(str, calibrated) if text.startswith("Secret")}) == 200
+    )
     assert "accuracy" in [check.name for check in made.manifest.checks]
     assert not any(b"Secret" in content for content in snapshot(made.path).values())
     shuffled = write_rows(tmp_path / "shuffled.jsonl", secret[::-1])
