@@ -153,7 +153,7 @@ def _make(request: _Request, destination: staging.Destination) -> Manifest:
     # It imports PyTorch, which a refused model need not wait for.
     from olivepress.commands import forecast
 
-    needs = forecast.forecast(request.plan, family.task, checkpoint, only_checks=bool(request.reused))
+    needs = forecast.forecast(request.plan, checkpoint, only_checks=bool(request.reused))
     with destination.staged() as stage, following(Course(needs.phases)):
         forecast.require_room(needs, stage, sources.cache_key(source))
         if not request.reused:

@@ -14,7 +14,6 @@ from olivepress.basics import cache, memory
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import cache_root
 from olivepress.basics.source import GIVEN_GRAPH, safetensors_files, weight_files
-from olivepress.interfaces.task import Task
 from olivepress.quantize.options import QuantizeOptions
 from olivepress.quantize.pipeline import DISTILLING, MEASURING, ROUNDING
 from olivepress.quantize.program import WEIGHTS_PER_STAGE
@@ -64,9 +63,9 @@ class Forecast:
         return f"From an empty cache, this takes about {minutes} min, {sizes}"
 
 
-def forecast(plan: Plan, task: Task, checkpoint: Path, only_checks: bool = False) -> Forecast:
+def forecast(plan: Plan, checkpoint: Path, only_checks: bool = False) -> Forecast:
     weights = count_weights(checkpoint)
-    phases = _phases(plan, [] if only_checks else plan.configs, weights * task.build_cost)
+    phases = _phases(plan, [] if only_checks else plan.configs, weights)
     calibrates = any(name == MEASURING and seconds for name, seconds in phases)
     stage = calibrates * _IN_A_STAGE * min(weights, WEIGHTS_PER_STAGE)
     copies = _HALVED_COPIES if plan.steps_to_halve(plan.main) else _FLOAT_COPIES

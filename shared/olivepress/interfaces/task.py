@@ -71,8 +71,6 @@ class Task:
     """By name, the keywords of argparse's `add_argument`."""
     rate_names: tuple[str, ...]
     """The figures that `rates` measures."""
-    build_cost = 1.0
-    """The time that a build takes for each weight, against that of a text model."""
     parity_cases = 3
     max_kl = 0.5
     """For another tool's bundle. Plain int4 rounding of a small language model reaches 0.35."""

@@ -29,7 +29,6 @@ class Image(Task):
     }
     rate_names = ("images_per_second",)
     max_kl = 0.2
-    build_cost = 10
     pipeline_tag = "image-classification"
     checked_on = "drawn pictures"
     reply_labels = ("picture", "class")

@@ -33,7 +33,6 @@ class Speech(Task):
         "batch_size": {"type": positive(int), "metavar": "N", "help": "windows at once; default: by the model's size"},
     }
     rate_names = ("audio_seconds_per_second",)
-    build_cost = 6
     pipeline_tag = "automatic-speech-recognition"
     checked_on = "clips of synthetic speech"
     exercised_by = "transcribes a clip"
