@@ -5,6 +5,7 @@ measured afresh, in one run. See docs/benchmarks.md.
 """
 
 import argparse
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -83,7 +84,7 @@ def source_logits(checkpoint: Path, paper: quality.Exam, work: Path) -> dict[str
 
 
 def draw(axes, rows: dict[str, dict]) -> None:
-    sized = sorted((row["MB"], row["KL text"]) for name, row in rows.items() if name.split()[1][0].isdigit())
+    sized = sorted((row["MB"], row["KL text"]) for name, row in rows.items() if re.match(r"olivepress \d", name))
     axes.plot(*zip(*sized, strict=True), "o-", color=report.OURS, label="olivepress with --max-size, and no data")
     for name, row in rows.items():
         if (point := (row["MB"], row["KL text"])) not in sized:
