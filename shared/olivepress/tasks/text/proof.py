@@ -35,6 +35,11 @@ class TextProof(Proof):
         return reference.load_exact(self.checkpoint)
 
     def record_source(self) -> None:
+        self.record_all()
+        # It was loaded only if something was not remembered.
+        vars(self).pop("source", None)
+
+    def record_all(self) -> None:
         rows = self.samples or []
         questions = [row for row in rows if isinstance(row, Question)]
         self.record_text([row for row in rows if not isinstance(row, Question)] or None)

@@ -37,7 +37,7 @@ _CHANGES_ALIKE = 0.5
 
 
 class VisionProof(TextProof):
-    def record_source(self) -> None:
+    def record_all(self) -> None:
         for question in self.samples or ():
             open_image(question.image)
         self.preparer = preparer_for(self.checkpoint)
