@@ -32,6 +32,12 @@ def private_cache(tmp_path_factory):
     os.environ["OLIVEPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLIVEPRESS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_footprint_for_each_task():
     """Each takes a fresh process, and one tiny model's is like another's."""

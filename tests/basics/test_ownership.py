@@ -17,12 +17,6 @@ from olivepress.basics.files import key_of
 from olivepress.basics.source import hub_id
 
 
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("OLIVEPRESS_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 def test_only_our_own_entries_leave_the_cache(empty_cache):
     ours = cache.made_once("export", key_of(1), lambda folder: (folder / "graph").write_bytes(bytes(10**6))).parent
     theirs = [empty_cache / "work" / name for name in ("thesis", f"export-{key_of(2)}")]

@@ -24,14 +24,8 @@ from olivepress.workflow import upstream
 from tiny import save_checkpoint
 
 
-@pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("OLIVEPRESS_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 @pytest.mark.parametrize("lacking", ["memory", "disk"])
-def test_a_build_without_room_is_refused_before_the_export(lacking, checkpoint, own_cache, tmp_path, monkeypatch):
+def test_a_build_without_room_is_refused_before_the_export(lacking, checkpoint, empty_cache, tmp_path, monkeypatch):
     if lacking == "memory":
         monkeypatch.setattr(memory, "limit", lambda: 0.5e9)
         monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
@@ -41,17 +35,19 @@ def test_a_build_without_room_is_refused_before_the_export(lacking, checkpoint, 
     with pytest.raises(OlivepressError, match=rf"needs about [\d.]+ GB of {lacking}.* (is|has) 0.5"):
         olivepress.build("llm", model=checkpoint(), output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    assert not list(own_cache.rglob("*.onnx"))
+    assert not list(empty_cache.rglob("*.onnx"))
 
 
-def test_a_deep_model_leaves_no_large_copy_and_its_statistics_are_found_again(own_cache, tmp_path, monkeypatch, capfd):
+def test_a_deep_model_leaves_no_large_copy_and_its_statistics_are_found_again(
+    empty_cache, tmp_path, monkeypatch, capfd
+):
     monkeypatch.setattr(upstream, "LARGEST_KEPT", 1000)
     model = save_checkpoint(tmp_path / "model", num_hidden_layers=6)
     recipe = copy_recipe(tmp_path / "recipe", headroom=0.4)
     made = olivepress.build(recipe, model=model, output=tmp_path / "out")
     assert re.search(r"about \d+ min, [\d.]+ GB of memory and [\d.]+ GB of disk", capfd.readouterr().err)
     assert sum("in the first 4 of 6 layers" in check.detail for check in made.manifest.checks) == 2
-    assert not list(own_cache.rglob("*.onnx.data"))
+    assert not list(empty_cache.rglob("*.onnx.data"))
 
     monkeypatch.setattr(Program, "backward", None)
     monkeypatch.setattr(reference, "greedy_replies", None)
@@ -74,7 +70,7 @@ def test_weights_are_not_halved_where_nothing_rounds_them(tmp_path):
 
 
 def test_calibration_goes_on_with_the_cpu_where_the_gpu_fails(
-    recipe, checkpoint, built, own_cache, tmp_path, monkeypatch, capfd
+    recipe, checkpoint, built, empty_cache, tmp_path, monkeypatch, capfd
 ):
     """PyTorch's meta device lacks every operator that needs data."""
     monkeypatch.setattr(processors, "heavy_device", lambda: torch.device("meta"))
@@ -83,7 +79,7 @@ def test_calibration_goes_on_with_the_cpu_where_the_gpu_fails(
     assert made.manifest.files["model.onnx.data"] == built.manifest.files["model.onnx.data"]
 
 
-def test_the_cache_drops_what_was_used_longest_ago(own_cache, monkeypatch):
+def test_the_cache_drops_what_was_used_longest_ago(empty_cache, monkeypatch):
     def use(number):
         return cache.made_once("export", key_of(number), lambda folder: (folder / "graph").write_bytes(bytes(10**6)))
 

@@ -29,6 +29,10 @@ _ENTRY_NAME = re.compile(r"([a-z-]+-)?[0-9a-f]{24}")
 _THIS_PROCESS = uuid.uuid4().hex
 
 
+def _folder_of(kind: str, key: str) -> Path:
+    return cache_root() / "work" / f"{kind}-{key}"
+
+
 def _lock_file(folder: Path) -> Path:
     return cache_root() / "locks" / key_of(str(folder.resolve()))
 
@@ -45,7 +49,7 @@ def _keep_until_exit(lock_file: Path) -> None:
 @contextlib.contextmanager
 def entry(kind: str, key: str) -> Iterator[Path]:
     """A folder for this process alone while the block lasts. Other users cannot read it."""
-    folder = cache_root() / "work" / f"{kind}-{key}"
+    folder = _folder_of(kind, key)
     with locks.exclusive(_lock_file(folder), folder):
         if kind != "scratch":
             _keep_until_exit(_lock_file(folder))
@@ -104,7 +108,7 @@ def _size(folder: Path) -> int:
 
 
 def size_of_entry(kind: str, key: str) -> int:
-    return _size(cache_root() / "work" / f"{kind}-{key}")
+    return _size(_folder_of(kind, key))
 
 
 def size_limit() -> float:

@@ -115,6 +115,11 @@ def weight_files(checkpoint: Path) -> list[Path]:
     return next(filter(None, (_named_weights(checkpoint, name) for name in _WEIGHTS)), [])
 
 
+def weight_bytes(checkpoint: Path) -> int:
+    """Of its weight files, or else of the graph that it was given as."""
+    return sum(path.stat().st_size for path in weight_files(checkpoint) or checkpoint.glob(f"{GIVEN_GRAPH}*"))
+
+
 def safetensors_files(checkpoint: Path) -> list[Path]:
     return _named_weights(checkpoint, _WEIGHTS[0])
 

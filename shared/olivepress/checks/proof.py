@@ -13,7 +13,7 @@ from olivepress.basics import cache, memory
 from olivepress.basics.checks import Check, Verdict
 from olivepress.basics.devices import CPU
 from olivepress.basics.files import copy_plain, files_in, key_of
-from olivepress.basics.source import GIVEN_GRAPH, local_revision, weight_files
+from olivepress.basics.source import local_revision, weight_bytes
 from olivepress.basics.toolchain import toolchain_key
 from olivepress.bundle import contents, plain
 from olivepress.graph import io
@@ -75,8 +75,6 @@ class Proof:
 
     def run(self, provider: str | None = None) -> Verdict:
         self.record_source()
-        # A task may have kept the source model, to record several things from it.
-        vars(self).pop("source", None)
         memory.release()
         return self.judge(provider)
 
@@ -87,8 +85,7 @@ class Proof:
         verdict.checks[:0] = checks
         if verdict.figures:
             size = {"megabytes": round(contents.megabytes(self.bundle), 2)}
-            weights = weight_files(self.checkpoint) or self.checkpoint.glob(f"{GIVEN_GRAPH}*")
-            size["source_megabytes"] = round(sum(path.stat().st_size for path in weights) / 1e6, 2)
+            size["source_megabytes"] = round(weight_bytes(self.checkpoint) / 1e6, 2)
             verdict.figures = size | verdict.figures | {"provider": model.provider, "threads": default_threads()}
         return verdict
 

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from olivepress.basics import cache, memory
 from olivepress.basics.errors import OlivepressError
 from olivepress.basics.files import cache_root
-from olivepress.basics.source import GIVEN_GRAPH, safetensors_files, weight_files
+from olivepress.basics.source import safetensors_files, weight_bytes
 from olivepress.quantize.options import QuantizeOptions
 from olivepress.quantize.pipeline import DISTILLING, MEASURING, ROUNDING
 from olivepress.quantize.program import WEIGHTS_PER_STAGE
@@ -114,7 +114,7 @@ def count_weights(checkpoint: Path) -> float:
     if shards := safetensors_files(checkpoint):
         files = [safe_open(shard, "pt") for shard in shards]
         return sum(math.prod(file.get_slice(name).get_shape()) for file in files for name in file.keys())  # noqa: SIM118
-    return sum(path.stat().st_size for path in weight_files(checkpoint) or checkpoint.glob(f"{GIVEN_GRAPH}*")) / 4
+    return weight_bytes(checkpoint) / 4
 
 
 def _rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -86,7 +86,6 @@ def export_decoder(
     """With `halve`, a deep model's exporter is proven on the first layers, and then writes them all in float16."""
     settings = _settings_of(checkpoint)
     few = lengths.first_layers(settings) if halve else None
-    key = key_of(local_revision(checkpoint), toolchain_key())
 
     @functools.cache
     def expected(layers: int | None) -> Expectations:
@@ -103,7 +102,8 @@ def export_decoder(
         doing(f"Exporting with {exporter}")
         if not few or exporter == "mobius":
             return exporter, prove(exporter, None)
-        checks = cache.remembered("proof", key_of(key, exporter), partial(prove, exporter, few))
+        key = key_of(local_revision(checkpoint), toolchain_key(), exporter)
+        checks = cache.remembered("proof", key, partial(prove, exporter, few))
         doing(f"Exporting all layers with {exporter}")
         _export_with(exporter, checkpoint, folder, settings, halve=True)
         describe_tokens(checkpoint, folder, settings)

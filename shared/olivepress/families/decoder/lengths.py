@@ -44,10 +44,14 @@ def _layer_types(settings: Any) -> list[str]:
     return getattr(settings, "layer_types", None) or ["sliding_attention"] * settings.num_hidden_layers
 
 
+def _layers_with_every_kind(settings: Any) -> int:
+    kinds = _layer_types(settings)
+    return max(kinds.index(kind) + 1 for kind in kinds)
+
+
 def first_layers(settings: Any) -> int | None:
     """So many hold every kind of layer. None for a model with hardly more."""
-    kinds = _layer_types(settings)
-    layers = max(_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds))
+    layers = max(_FEWEST_LAYERS, _layers_with_every_kind(settings))
     return layers if settings.num_hidden_layers > layers + 1 else None
 
 
@@ -94,7 +98,7 @@ def _scaled_down(settings: Any) -> Any:
     miniature = copy.deepcopy(settings)
     head_size = getattr(settings, "head_dim", None) or settings.hidden_size // settings.num_attention_heads
     kinds = _layer_types(settings)
-    layers = min(len(kinds), max(2, *(kinds.index(kind) + 1 for kind in kinds)))
+    layers = min(len(kinds), max(2, _layers_with_every_kind(settings)))
     changes = {
         "num_hidden_layers": layers,
         "layer_types": kinds[:layers],
